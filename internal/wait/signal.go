@@ -1,0 +1,62 @@
+// Package wait holds the two ways in which colony's parts wait: for a change
+// of state, and within a limit.
+package wait
+
+import "sync"
+
+// A Signal wakes everyone who waits for some state to change. The zero value
+// is ready to use.
+type Signal struct {
+	mu   sync.Mutex
+	next chan struct{}
+}
+
+// Next returns a channel that the next Broadcast closes. Call it before
+// looking at the state, or a change in between is missed.
+func (s *Signal) Next() <-chan struct{} {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.next == nil {
+		s.next = make(chan struct{})
+	}
+	return s.next
+}
+
+// Broadcast wakes the waiters.
+func (s *Signal) Broadcast() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.next != nil {
+		close(s.next)
+		s.next = nil
+	}
+}
+
+// Until checks ok now and after each Broadcast, and returns when it holds or
+// the limit is reached.
+func (s *Signal) Until(l Limit, ok func() bool) error {
+	for {
+		next := s.Next()
+		if ok() {
+			return nil
+		}
+		if err := l.For(next); err != nil {
+			return err
+		}
+	}
+}
+
+// A Bell wakes one goroutine. A ring that nobody hears yet is kept, and
+// several of them count as one.
+type Bell chan struct{}
+
+// NewBell returns a Bell that has not been rung.
+func NewBell() Bell { return make(Bell, 1) }
+
+// Ring never blocks.
+func (b Bell) Ring() {
+	select {
+	case b <- struct{}{}:
+	default:
+	}
+}

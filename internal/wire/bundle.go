@@ -1,0 +1,168 @@
+// Package wire encodes and decodes what colony puts into NSQ messages. It does
+// no I/O. docs/wire-format.md describes the bytes.
+//
+// One NSQ message is one bundle: a header with what its records share, then
+// the records. The header's Kind says what those are.
+package wire
+
+import (
+	"bytes"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"hash/crc32"
+)
+
+const (
+	// Magic starts every bundle. Its first byte occurs in no UTF-8 text.
+	Magic = "\xc0LNY"
+	// Version is the format that this package reads and writes.
+	Version = 1
+	// Headroom is what a publisher leaves free below nsqd's size limit, so that
+	// its message still fits when the header grows for a retry or a dead letter.
+	Headroom = 256
+
+	checksumAt = len(Magic) + 1
+	headerAt   = checksumAt + 4
+)
+
+var (
+	// ErrCorrupt means that a body has the magic but is not a whole bundle.
+	ErrCorrupt = errors.New("corrupt bundle")
+	// ErrLater means that a body is a whole bundle of a later version.
+	ErrLater = errors.New("bundle of a later format version")
+
+	errField   = fmt.Errorf("%w: a field runs past its end", ErrCorrupt)
+	castagnoli = crc32.MakeTable(crc32.Castagnoli)
+)
+
+// A Kind says what the records of a bundle are.
+type Kind uint8
+
+// The kinds of bundle.
+const (
+	Messages Kind = iota // events and requests, as Envelopes
+	Replies              // responses and their flow control, as Envelopes
+	Roster               // one Note
+	Cache                // any number of Entries, then one Frame
+)
+
+// A Scope says whom the sender addressed.
+type Scope uint8
+
+// The scopes.
+const (
+	ToAll Scope = iota
+	ToService
+	ToInstance
+)
+
+// A Header holds what all records of a bundle share.
+type Header struct {
+	Kind        Kind
+	Scope       Scope
+	Token       uint64 // the sending instance; 0 for a plain NSQ message
+	Name, ID    string
+	ContentType string
+	Due         int64 // not to be handled before this Unix time in nanoseconds
+
+	// A receiver sets the rest when it publishes records again.
+
+	Requeued bool   // a retry or hand-back, not meant for multicast subscribers
+	Suspect  bool   // was in flight when processes died, and now travels alone
+	Hops     int    // hand-backs so far
+	Attempts int    // attempts used up
+	Failures int    // of a dead letter: the attempts that led to it
+	Reason   string // of a dead letter: the last error
+}
+
+const (
+	headerRequeued = 1 << iota
+	headerSuspect
+)
+
+// A Bundle is a decoded NSQ message. Its records point into that message.
+type Bundle struct {
+	Header
+	Records [][]byte
+}
+
+// Begin starts a bundle in buf, which it overwrites. Append records to the
+// result, then [Seal] it.
+func (h *Header) Begin(buf []byte) []byte {
+	b := append(append(buf[:0], Magic...), Version, 0, 0, 0, 0)
+	b = appendInt(b, int(h.Kind))
+	b = appendInt(b, int(h.Scope))
+	b = binary.AppendUvarint(b, bit(h.Requeued, headerRequeued)|bit(h.Suspect, headerSuspect))
+	b = appendFixed(b, h.Token)
+	b = appendString(b, h.Name)
+	b = appendString(b, h.ID)
+	b = appendString(b, h.ContentType)
+	b = binary.AppendUvarint(b, uint64(h.Due))
+	b = appendInt(b, h.Hops)
+	b = appendInt(b, h.Attempts)
+	b = appendInt(b, h.Failures)
+	return appendString(b, h.Reason)
+}
+
+// Seal writes the checksum of a finished bundle and returns it.
+func Seal(b []byte) []byte {
+	binary.LittleEndian.PutUint32(b[checksumAt:], crc32.Checksum(b[headerAt:], castagnoli))
+	return b
+}
+
+// Encode returns the bundle as the body of an NSQ message.
+func (b Bundle) Encode() []byte {
+	body := b.Begin(nil)
+	for _, record := range b.Records {
+		body = append(binary.LittleEndian.AppendUint32(body, uint32(len(record))), record...)
+	}
+	return Seal(body)
+}
+
+// IsBundle reports whether body starts with the magic. One that does not is a
+// plain NSQ message.
+func IsBundle(body []byte) bool { return bytes.HasPrefix(body, []byte(Magic)) }
+
+// Decode checks a bundle and finds its records, without looking into them.
+func Decode(body []byte) (Bundle, error) {
+	switch {
+	case !IsBundle(body) || len(body) < headerAt:
+		return Bundle{}, fmt.Errorf("%w: no header", ErrCorrupt)
+	case binary.LittleEndian.Uint32(body[checksumAt:]) != crc32.Checksum(body[headerAt:], castagnoli):
+		return Bundle{}, fmt.Errorf("%w: wrong checksum", ErrCorrupt)
+	case body[len(Magic)] > Version:
+		return Bundle{}, fmt.Errorf("%w (%d; this release reads %d)", ErrLater, body[len(Magic)], Version)
+	case body[len(Magic)] == 0:
+		return Bundle{}, fmt.Errorf("%w: version 0", ErrCorrupt)
+	}
+
+	var b Bundle
+	r := reader{rest: body[headerAt:]}
+	b.Kind, b.Scope = Kind(r.int()), Scope(r.int())
+	flags := r.uvarint()
+	b.Requeued, b.Suspect = flags&headerRequeued != 0, flags&headerSuspect != 0
+	b.Token, b.Name, b.ID, b.ContentType = r.fixed(), r.string(), r.string(), r.string()
+	b.Due = int64(r.uvarint())
+	b.Hops, b.Attempts, b.Failures, b.Reason = r.int(), r.int(), r.int(), r.string()
+
+	count := 0
+	for ahead := r; len(ahead.rest) > 0; count++ {
+		ahead.record()
+	}
+	b.Records = make([][]byte, count)
+	for i := range b.Records {
+		b.Records[i] = r.record()
+	}
+	if r.bad {
+		return Bundle{}, errField
+	}
+	return b, nil
+}
+
+func (r *reader) record() []byte {
+	if length := r.take(4); length != nil {
+		return r.take(uint64(binary.LittleEndian.Uint32(length)))
+	}
+	return nil
+}

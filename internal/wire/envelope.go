@@ -1,0 +1,164 @@
+package wire
+
+import (
+	"encoding/binary"
+)
+
+// An Envelope is one event, request or response, or a step in the flow control
+// of a response stream. Fields that are zero take no room.
+type Envelope struct {
+	ID        string
+	Time      int64 // like all times here, in Unix nanoseconds
+	NotBefore int64
+	Header    map[string]string
+	Payload   []byte
+
+	// A request.
+
+	Ask      uint64 // the correlation ID that replies are to carry
+	Deadline int64
+	CacheKey string
+	CacheTTL int64
+
+	// A reply. One that also has Ask carries on a conversation.
+
+	Answer      uint64 // the Ask that this answers
+	Seq         uint64 // position among one responder's replies, from 0
+	Step        Step
+	Shared      bool   // the responder stands for its whole service (unicast)
+	Endless     bool   // the responder never says that it has finished (Consume)
+	CacheHit    bool   // the response comes from the cache
+	ContentType string // empty for that of the request
+	Code, Text  string // of a Failed step
+}
+
+// A Step is what a reply does to its stream.
+type Step uint8
+
+// The steps. The last three are flow control.
+const (
+	More   Step = iota // a response, and more may follow
+	Last               // a response, and the responder has finished
+	Done               // no response: the responder has finished
+	Failed             // the responder has failed
+	Pause              // the responder has used its credit, and waits for an answer to Ask
+	Resume             // to a Pause: here is new credit
+	Stop               // to a Pause: nobody reads any more
+)
+
+// The flags that every event or call needs come first, so that they fit in
+// one byte.
+const (
+	hasID = 1 << iota
+	hasTime
+	hasAsk
+	hasDeadline
+	hasAnswer
+	isShared
+	isEndless
+	hasHeader
+	hasNotBefore
+	hasCacheKey
+	isCacheHit
+	hasContentType
+	hasError
+)
+
+// Append adds the envelope to a bundle as one record.
+func (e *Envelope) Append(b []byte) []byte {
+	flags := bit(e.ID != "", hasID) | bit(e.Time != 0, hasTime) | bit(e.Ask != 0, hasAsk) |
+		bit(e.Deadline != 0, hasDeadline) | bit(e.Answer != 0, hasAnswer) | bit(e.Shared, isShared) |
+		bit(e.Endless, isEndless) | bit(len(e.Header) > 0, hasHeader) | bit(e.NotBefore != 0, hasNotBefore) |
+		bit(e.CacheKey != "", hasCacheKey) | bit(e.CacheHit, isCacheHit) |
+		bit(e.ContentType != "", hasContentType) | bit(e.Code != "" || e.Text != "", hasError)
+
+	b, start := beginRecord(b)
+	b = binary.AppendUvarint(b, flags)
+	if flags&hasID != 0 {
+		b = appendString(b, e.ID)
+	}
+	if flags&hasTime != 0 {
+		b = appendNanos(b, e.Time)
+	}
+	if flags&hasAsk != 0 {
+		b = binary.AppendUvarint(b, e.Ask)
+	}
+	if flags&hasDeadline != 0 {
+		b = appendNanos(b, e.Deadline)
+	}
+	if flags&hasAnswer != 0 {
+		b = appendInt(binary.AppendUvarint(binary.AppendUvarint(b, e.Answer), e.Seq), int(e.Step))
+	}
+	if flags&hasHeader != 0 {
+		b = appendHeader(b, e.Header)
+	}
+	if flags&hasNotBefore != 0 {
+		b = appendNanos(b, e.NotBefore)
+	}
+	if flags&hasCacheKey != 0 {
+		b = appendNanos(appendString(b, e.CacheKey), e.CacheTTL)
+	}
+	if flags&hasContentType != 0 {
+		b = appendString(b, e.ContentType)
+	}
+	if flags&hasError != 0 {
+		b = appendString(appendString(b, e.Code), e.Text)
+	}
+	return endRecord(append(b, e.Payload...), start)
+}
+
+func appendHeader(b []byte, header map[string]string) []byte {
+	b = appendInt(b, len(header))
+	for key, value := range header {
+		b = appendString(appendString(b, key), value)
+	}
+	return b
+}
+
+// Decode fills e from a record. Payload points into the record.
+func (e *Envelope) Decode(record []byte) error {
+	r := reader{rest: record}
+	flags := r.uvarint()
+	*e = Envelope{Shared: flags&isShared != 0, Endless: flags&isEndless != 0, CacheHit: flags&isCacheHit != 0}
+	if flags&hasID != 0 {
+		e.ID = r.string()
+	}
+	if flags&hasTime != 0 {
+		e.Time = r.nanos()
+	}
+	if flags&hasAsk != 0 {
+		e.Ask = r.uvarint()
+	}
+	if flags&hasDeadline != 0 {
+		e.Deadline = r.nanos()
+	}
+	if flags&hasAnswer != 0 {
+		e.Answer, e.Seq, e.Step = r.uvarint(), r.uvarint(), Step(r.int())
+	}
+	if flags&hasHeader != 0 {
+		e.Header = map[string]string{}
+		for range r.count(2) {
+			key := r.string()
+			e.Header[key] = r.string()
+		}
+	}
+	if flags&hasNotBefore != 0 {
+		e.NotBefore = r.nanos()
+	}
+	if flags&hasCacheKey != 0 {
+		e.CacheKey, e.CacheTTL = r.string(), r.nanos()
+	}
+	if flags&hasContentType != 0 {
+		e.ContentType = r.string()
+	}
+	if flags&hasError != 0 {
+		e.Code, e.Text = r.string(), r.string()
+	}
+	e.Payload = r.rest
+	return r.err()
+}
+
+// Record returns the envelope in the form that Decode reads.
+func (e *Envelope) Record() []byte {
+	return e.Append(make([]byte, 0, 32+len(e.ID)+len(e.Payload)))[4:]
+}

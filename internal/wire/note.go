@@ -1,0 +1,83 @@
+package wire
+
+import "encoding/binary"
+
+// A Profile is what an instance tells the others about itself. Its token, name
+// and ID are in the bundle's header.
+type Profile struct {
+	Born      int64  // Unix nanoseconds: of two with one ID, the later counts
+	Version   uint64 // rises with every change to what follows
+	Subs      []Sub
+	Announces []string
+	Cache     bool // holds a copy of its service's cache
+	Leaving   bool // takes no new work
+	Gone      bool // has finished leaving
+}
+
+// A Sub is one subscription of an instance.
+type Sub struct {
+	ContentType string
+	Shared      bool // unicast
+	Endless     bool // Consume
+}
+
+// A Note carries a Profile through one nsqd.
+type Note struct {
+	Profile
+	Seq     uint64 // orders the sender's notes
+	Answers uint64 // the Seq of the note that this one answers, or 0
+	Clock   int64  // the sender's time, in Unix nanoseconds
+	Ask     bool   // every receiver is to answer
+	Ready   bool   // all the sender's subscriptions are live on this nsqd
+	Alarm   bool   // the sender saw somebody vanish
+}
+
+const (
+	noteCache = 1 << iota
+	noteLeaving
+	noteGone
+	noteAsk
+	noteReady
+	noteAlarm
+)
+
+const (
+	subShared = 1 << iota
+	subEndless
+)
+
+// Append adds the note to a bundle as one record.
+func (n *Note) Append(b []byte) []byte {
+	b, start := beginRecord(b)
+	b = binary.AppendUvarint(b, bit(n.Cache, noteCache)|bit(n.Leaving, noteLeaving)|bit(n.Gone, noteGone)|
+		bit(n.Ask, noteAsk)|bit(n.Ready, noteReady)|bit(n.Alarm, noteAlarm))
+	b = appendNanos(appendNanos(b, n.Born), n.Clock)
+	b = binary.AppendUvarint(binary.AppendUvarint(binary.AppendUvarint(b, n.Version), n.Seq), n.Answers)
+	b = appendInt(b, len(n.Subs))
+	for _, sub := range n.Subs {
+		b = binary.AppendUvarint(appendString(b, sub.ContentType), bit(sub.Shared, subShared)|bit(sub.Endless, subEndless))
+	}
+	b = appendInt(b, len(n.Announces))
+	for _, contentType := range n.Announces {
+		b = appendString(b, contentType)
+	}
+	return endRecord(b, start)
+}
+
+// Decode fills n from a record.
+func (n *Note) Decode(record []byte) error {
+	r := reader{rest: record}
+	flags := r.uvarint()
+	*n = Note{Ask: flags&noteAsk != 0, Ready: flags&noteReady != 0, Alarm: flags&noteAlarm != 0}
+	n.Cache, n.Leaving, n.Gone = flags&noteCache != 0, flags&noteLeaving != 0, flags&noteGone != 0
+	n.Born, n.Clock = r.nanos(), r.nanos()
+	n.Version, n.Seq, n.Answers = r.uvarint(), r.uvarint(), r.uvarint()
+	for range r.count(2) {
+		contentType, flags := r.string(), r.uvarint()
+		n.Subs = append(n.Subs, Sub{contentType, flags&subShared != 0, flags&subEndless != 0})
+	}
+	for range r.count(1) {
+		n.Announces = append(n.Announces, r.string())
+	}
+	return r.err()
+}
