@@ -1,0 +1,206 @@
+// Package broker is colony's client for NSQ: it finds the nsqd of a cluster,
+// keeps connections to each, publishes and subscribes. It knows nothing of
+// services or of what is in a message.
+//
+// It uses go-nsq for commands and frames, but not that library's Consumer and
+// Producer. Those do not wait for a subscription to be confirmed, fall back
+// from TLS to plain text, take a minute to reconnect and cannot be cancelled.
+package broker
+
+import (
+	"context"
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"log/slog"
+	"net"
+	"net/http"
+	"slices"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/colonymq/colony/internal/wait"
+)
+
+// Config says how to reach a cluster. The fields are those of colony.Config.
+type Config struct {
+	Lookupd, NSQD []string
+	TLS           *tls.Config
+	AuthSecret    string
+	Dial          func(ctx context.Context, network, addr string) (net.Conn, error)
+	Logger        *slog.Logger
+	ClientID      string // shown by nsqadmin
+}
+
+// A Cluster is the set of nsqd that one instance uses.
+type Cluster struct {
+	// Changed fires when a node or a connection comes or goes.
+	Changed wait.Signal
+
+	config     Config
+	http       *http.Client
+	lookupds   []*lookupd
+	named      []address
+	rediscover wait.Bell
+	ctx        context.Context
+	stop       context.CancelFunc
+	running    sync.WaitGroup
+
+	nodes      atomic.Pointer[[]*Node] // sorted by address, replaced under mu
+	maxMessage atomic.Int64
+
+	mu          sync.Mutex
+	subs        map[*Subscription]struct{}
+	attachments uint64
+	lookedUp    time.Time // when an nsqlookupd last named a node
+}
+
+// New checks the configuration. Nothing connects before Start.
+func New(config Config) (*Cluster, error) {
+	lookupds, err := parseAddresses(config.Lookupd, "4161")
+	if err != nil {
+		return nil, fmt.Errorf("nsqlookupd: %w", err)
+	}
+	named, err := parseAddresses(config.NSQD, "4151")
+	if err != nil {
+		return nil, fmt.Errorf("nsqd: %w", err)
+	}
+	if len(lookupds)+len(named) == 0 {
+		lookupds = []address{{host: "127.0.0.1", port: "4161"}}
+	}
+	if config.Dial == nil {
+		config.Dial = new(net.Dialer).DialContext
+	}
+	c := &Cluster{config: config, named: named, rediscover: wait.NewBell(), subs: map[*Subscription]struct{}{}}
+	c.ctx, c.stop = context.WithCancel(context.Background())
+	c.http = c.newHTTPClient()
+	c.nodes.Store(new([]*Node))
+	for _, a := range lookupds {
+		c.lookupds = append(c.lookupds, &lookupd{
+			api:    c.newAPI(a),
+			outage: outage{log: config.Logger.With("address", a.String()), what: "nsqlookupd"},
+		})
+	}
+	return c, nil
+}
+
+// Start connects in the background, and keeps trying until Close.
+func (c *Cluster) Start() {
+	c.update(func() {
+		for _, a := range c.named {
+			c.node(a, 0)
+		}
+	})
+	if len(c.lookupds) > 0 {
+		c.running.Go(c.discover)
+	}
+}
+
+// Close drops every connection and waits for the goroutines.
+func (c *Cluster) Close() {
+	c.update(c.stop)
+	c.running.Wait()
+	c.http.CloseIdleConnections()
+}
+
+// Nodes returns the known nodes, up or down, sorted by address. The caller
+// must not change the slice.
+func (c *Cluster) Nodes() []*Node { return *c.nodes.Load() }
+
+// MaxMessage returns the size of the largest message that every connected node
+// accepts. It is 0 until one has connected.
+func (c *Cluster) MaxMessage() int { return int(c.maxMessage.Load()) }
+
+// Err returns why no node is attached, or nil if one is. [IsFinal] holds for
+// the error only if it holds for every cause.
+func (c *Cluster) Err() error {
+	if c.ctx.Err() != nil {
+		return ErrClosed
+	}
+	var causes []error
+	for _, n := range c.Nodes() {
+		if n.Attachment() != 0 {
+			return nil
+		}
+		causes = append(causes, n.Err())
+	}
+	if len(causes) == 0 {
+		for _, l := range c.lookupds {
+			causes = append(causes, l.err())
+		}
+	}
+	err := errors.Join(causes...)
+	switch {
+	case err == nil:
+		return errors.New("still connecting to NSQ")
+	case slices.ContainsFunc(causes, func(err error) bool { return !IsFinal(err) }):
+		return passingError{err}
+	}
+	return err
+}
+
+// node returns the node at an address, which it starts if it is new. The
+// caller holds mu.
+func (c *Cluster) node(a address, tcpPort int) *Node {
+	nodes := c.Nodes()
+	i, found := slices.BinarySearchFunc(nodes, a.String(), func(n *Node, s string) int { return strings.Compare(n.String(), s) })
+	if found {
+		return nodes[i]
+	}
+	n := &Node{cluster: c, api: c.newAPI(a), tcpPort: tcpPort, lastSeen: time.Now()}
+	n.outage.log, n.outage.what = c.config.Logger.With("address", a.String()), "nsqd"
+	n.ctx, n.forget = context.WithCancel(c.ctx)
+	c.nodes.Store(new(slices.Insert(slices.Clone(nodes), i, n)))
+	if c.ctx.Err() == nil {
+		c.running.Go(n.run)
+		for sub := range c.subs {
+			sub.start(n)
+		}
+	}
+	return n
+}
+
+// update makes a change under the lock, and works out what follows from it.
+func (c *Cluster) update(change func()) {
+	var attached []*Node
+	c.mu.Lock()
+	change()
+	maxMessage := 0
+	for _, n := range c.Nodes() {
+		p := n.publisher.Load()
+		if p != nil && (maxMessage == 0 || p.limits.maxMessage < maxMessage) {
+			maxMessage = p.limits.maxMessage
+			c.maxMessage.Store(int64(maxMessage))
+		}
+		switch {
+		case p == nil || !c.subscribed(n):
+			n.attachment.Store(0)
+		case n.Attachment() == 0:
+			c.attachments++
+			n.attachment.Store(c.attachments)
+			attached = append(attached, n)
+		}
+		switch {
+		case n.tcpPort != 0 && !n.listed && p == nil:
+			n.voting = time.Time{}
+		case n.voting.IsZero():
+			n.voting = time.Now()
+		}
+	}
+	c.mu.Unlock()
+	for _, n := range attached {
+		n.outage.set(nil)
+	}
+	c.Changed.Broadcast()
+}
+
+func (c *Cluster) subscribed(n *Node) bool {
+	for sub := range c.subs {
+		if sub.holdsBack(n) {
+			return false
+		}
+	}
+	return true
+}

@@ -1,0 +1,220 @@
+package broker
+
+import (
+	"bufio"
+	"bytes"
+	"context"
+	"crypto/tls"
+	"encoding/binary"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"sync/atomic"
+	"time"
+
+	"github.com/nsqio/go-nsq"
+)
+
+const (
+	// handshakeTimeout covers dialling, TLS, AUTH and SUB.
+	handshakeTimeout = 5 * time.Second
+	// slowHeartbeat lets a connection outlast a short freeze. nsqd hangs up
+	// after two heartbeats without a word from us.
+	slowHeartbeat = 5 * time.Second
+	// frameOverhead is generous room for nsqd's own fields and error texts.
+	frameOverhead = 4096
+)
+
+var heartbeat = []byte("_heartbeat_")
+
+// A conn is a TCP connection to nsqd that has been through the handshake. It
+// closes itself when nsqd falls silent.
+type conn struct {
+	socket   net.Conn
+	w        io.Writer // the socket, or TLS over it
+	r        *bufio.Reader
+	maxFrame int
+	maxReady int
+	silence  time.Duration
+	born     time.Time
+	heard    atomic.Int64 // when the last frame came, as a duration since born
+
+	life context.Context // its cause says why the connection ended
+	fail context.CancelCauseFunc
+}
+
+// dial connects and then sends first, if that is not nil. The connection ends
+// with ctx.
+func (n *Node) dial(ctx context.Context, limits *limits, beat time.Duration, first *nsq.Command) (*conn, error) {
+	c := &conn{maxFrame: limits.maxMessage + frameOverhead, silence: beat * 5 / 2, born: time.Now()}
+	c.life, c.fail = context.WithCancelCause(ctx)
+	timeout := time.AfterFunc(handshakeTimeout, func() { c.fail(errors.New("no answer to the handshake")) })
+	defer timeout.Stop()
+
+	socket, err := n.cluster.config.Dial(c.life, "tcp", limits.tcp)
+	if err != nil {
+		return nil, c.end(err)
+	}
+	c.socket, c.w, c.r = socket, socket, bufio.NewReaderSize(socket, 16<<10)
+	n.cluster.running.Go(c.watch)
+
+	err = c.handshake(&n.cluster.config, n.api.host, beat, limits.messageTimeout)
+	if err == nil && first != nil {
+		_, err = c.ask(first)
+	}
+	if err != nil {
+		return nil, c.end(err)
+	}
+	return c, nil
+}
+
+func (c *conn) handshake(config *Config, host string, beat, messageTimeout time.Duration) error {
+	identify, err := nsq.Identify(map[string]any{
+		"client_id":           config.ClientID,
+		"user_agent":          "colony",
+		"feature_negotiation": true,
+		"tls_v1":              config.TLS != nil,
+		"heartbeat_interval":  beat.Milliseconds(),
+		"msg_timeout":         messageTimeout.Milliseconds(),
+		"output_buffer_size":  -1, // or a lone message waits for nsqd's flush timer
+	})
+	if err != nil {
+		return err
+	}
+	if _, err := c.w.Write(nsq.MagicV2); err != nil {
+		return err
+	}
+	answer, err := c.ask(identify)
+	if err != nil {
+		return err
+	}
+	var features nsq.IdentifyResponse
+	if err := json.Unmarshal(answer, &features); err != nil {
+		return fmt.Errorf("answer to IDENTIFY: %w", err)
+	}
+	c.maxReady = int(features.MaxRdyCount)
+
+	if config.TLS != nil {
+		if !features.TLSv1 {
+			return finalError{errors.New("it does not offer TLS, which Config.TLS demands; start it with --tls-cert and --tls-key")}
+		}
+		if err := c.startTLS(config.TLS.Clone(), host); err != nil {
+			return explain(fmt.Errorf("TLS: %w", err))
+		}
+	}
+	if !features.AuthRequired {
+		return nil
+	}
+	if config.AuthSecret == "" {
+		return finalError{errors.New("it requires auth; set Config.AuthSecret")}
+	}
+	auth, err := nsq.Auth(config.AuthSecret)
+	if err == nil {
+		_, err = c.ask(auth)
+	}
+	return err
+}
+
+func (c *conn) startTLS(config *tls.Config, host string) error {
+	if config.ServerName == "" {
+		config.ServerName = host
+	}
+	secure := tls.Client(c.socket, config)
+	c.w = secure
+	c.r.Reset(secure)
+	_, _, err := c.read() // runs the handshake, after which nsqd says OK
+	return err
+}
+
+// ask sends a command and returns its response.
+func (c *conn) ask(cmd *nsq.Command) ([]byte, error) {
+	var buf bytes.Buffer
+	put(&buf, cmd)
+	if _, err := c.w.Write(buf.Bytes()); err != nil {
+		return nil, err
+	}
+	for {
+		kind, data, err := c.read()
+		switch {
+		case err != nil:
+			return nil, err
+		case kind == nsq.FrameTypeError:
+			return nil, refusal(data)
+		case !bytes.Equal(data, heartbeat):
+			return data, nil
+		}
+	}
+}
+
+// read returns the next frame, in a buffer of its own.
+func (c *conn) read() (kind int32, data []byte, err error) {
+	prefix, err := c.r.Peek(4)
+	if err != nil {
+		return 0, nil, err
+	}
+	size := int64(binary.BigEndian.Uint32(prefix))
+	if size > int64(c.maxFrame) {
+		return 0, nil, fmt.Errorf("a frame of %d bytes exceeds nsqd's limit; is this nsqd's TCP port?", size)
+	}
+	frame := make([]byte, 4+size)
+	if _, err := io.ReadFull(c.r, frame); err != nil {
+		return 0, nil, err
+	}
+	// A process that wakes from a pause finds old frames waiting. They prove nothing.
+	now := time.Since(c.born)
+	if now-time.Duration(c.heard.Load()) > c.silence {
+		return 0, nil, c.silent()
+	}
+	c.heard.Store(int64(now))
+	return nsq.UnpackResponse(frame[4:])
+}
+
+// watch closes the socket when the connection ends, and ends it when nsqd's
+// heartbeats stop.
+func (c *conn) watch() {
+	defer c.socket.Close() //nolint:errcheck // nothing is left to save
+	timer := time.NewTimer(c.silence)
+	defer timer.Stop()
+	for {
+		select {
+		case <-c.life.Done():
+			return
+		case now := <-timer.C:
+			if left := c.grace(now); left > 0 {
+				timer.Reset(left)
+			} else {
+				c.fail(c.silent())
+			}
+		}
+	}
+}
+
+// grace returns how much longer nsqd may stay silent.
+func (c *conn) grace(now time.Time) time.Duration {
+	return time.Duration(c.heard.Load()) + c.silence - now.Sub(c.born)
+}
+
+func (c *conn) silent() error { return fmt.Errorf("no heartbeat for %v", c.silence) }
+
+// end closes the connection and returns the first reason that was given.
+func (c *conn) end(err error) error {
+	c.fail(err)
+	return context.Cause(c.life)
+}
+
+// refusal turns an error frame into an error.
+func refusal(frame []byte) error {
+	err := fmt.Errorf("%w: %s", errRefused, frame)
+	for _, code := range []string{"E_UNAUTHORIZED", "E_AUTH_FIRST", "E_BAD_", "E_INVALID"} {
+		if bytes.HasPrefix(frame, []byte(code)) {
+			return finalError{err}
+		}
+	}
+	return err // a topic was being deleted, the auth server was down, the disk was full
+}
+
+func put(buf *bytes.Buffer, cmd *nsq.Command) {
+	_, _ = cmd.WriteTo(buf) // a bytes.Buffer never fails
+}

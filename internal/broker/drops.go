@@ -1,0 +1,52 @@
+package broker
+
+import (
+	"time"
+
+	"github.com/colonymq/colony/internal/names"
+	"github.com/colonymq/colony/internal/wait"
+)
+
+// countDrops reports the messages that nsqd dropped from a full ephemeral
+// channel. It drops the newest and tells nobody, so no later message need show
+// the gap. But it counts them as put: whatever it had counted a moment ago,
+// and is now neither queued nor received, is lost.
+func (l *Link) countDrops() {
+	if l.limits.name(l.feed.Channel) != l.feed.Channel || names.IsDurable(l.feed.Channel) {
+		return
+	}
+	missing := func(put int, now ChannelStats) int { return put - now.Depth - now.Deferred - int(l.fresh.Load()) }
+
+	// The channel may be older than this link.
+	before, _ := l.stats()
+	known := max(0, missing(before.Messages, before))
+	for settled := true; wait.Sleep(l.life, time.Second, nil); {
+		if !l.saturated.Swap(false) && settled {
+			continue // only a link that has used up its RDY can fall behind
+		}
+		now, err := l.stats()
+		if err != nil {
+			settled = false
+			continue
+		}
+		// Messages move while nsqd counts. Leave a margin until they rest.
+		lost := missing(before.Messages, now)
+		if settled = now == before; !settled {
+			_, ready := l.Load()
+			lost -= now.InFlight + ready
+		}
+		if lost > known {
+			l.feed.Dropped(l.Node, lost-known)
+			known = lost
+		}
+		before = now
+	}
+}
+
+func (l *Link) stats() (ChannelStats, error) {
+	topics, err := l.Node.stats(l.life, l.limits.name(l.feed.Topic), l.feed.Channel)
+	if err != nil || len(topics) == 0 || len(topics[0].Channels) == 0 {
+		return ChannelStats{}, errDown
+	}
+	return topics[0].Channels[0], nil
+}

@@ -1,0 +1,145 @@
+package broker
+
+import (
+	"context"
+	"crypto/tls"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"net/http"
+	"net/url"
+	"strconv"
+	"strings"
+	"sync/atomic"
+	"time"
+)
+
+const (
+	httpTimeout = 2 * time.Second
+	maxHTTPBody = 64 << 20
+)
+
+var errNotFound = errors.New("not found")
+
+// An api is the HTTP side of an nsqd or nsqlookupd.
+type api struct {
+	address
+	client *http.Client
+	hasTLS bool
+	// moved is where an nsqd that requires TLS has sent us.
+	moved atomic.Pointer[address]
+}
+
+func (c *Cluster) newHTTPClient() *http.Client {
+	return &http.Client{
+		Timeout:       httpTimeout,
+		CheckRedirect: func(*http.Request, []*http.Request) error { return http.ErrUseLastResponse },
+		Transport: &http.Transport{
+			TLSClientConfig:     c.config.TLS.Clone(),
+			TLSHandshakeTimeout: httpTimeout,
+			IdleConnTimeout:     15 * time.Second,
+			DialContext: func(_ context.Context, network, addr string) (net.Conn, error) {
+				// net/http lets a dial outlive its request; this one ends with the Cluster.
+				ctx, cancel := context.WithTimeout(c.ctx, httpTimeout)
+				defer cancel()
+				return c.config.Dial(ctx, network, addr)
+			},
+		},
+	}
+}
+
+func (c *Cluster) newAPI(a address) *api {
+	return &api{address: a, client: c.http, hasTLS: c.config.TLS != nil}
+}
+
+// get fetches a JSON document.
+func get[T any](ctx context.Context, a *api, path string, query url.Values) (T, error) {
+	var v T
+	body, err := a.do(ctx, http.MethodGet, path, query)
+	if err != nil {
+		return v, err
+	}
+	if err := json.Unmarshal(body, &v); err != nil {
+		return v, finalError{fmt.Errorf("%s is not NSQ's: %w", path, err)}
+	}
+	return v, nil
+}
+
+// change creates or deletes a topic or, if one is named, its channel.
+func (a *api) change(ctx context.Context, verb, topic, channel string) error {
+	path, query := "/topic/"+verb, url.Values{"topic": {topic}}
+	if channel != "" {
+		path = "/channel/" + verb
+		query.Set("channel", channel)
+	}
+	_, err := a.do(ctx, http.MethodPost, path, query)
+	if verb == "delete" && errors.Is(err, errNotFound) {
+		return nil
+	}
+	return err
+}
+
+func (a *api) do(ctx context.Context, method, path string, query url.Values) ([]byte, error) {
+	target := a.address
+	if moved := a.moved.Load(); moved != nil {
+		target = *moved
+	}
+	u := url.URL{Scheme: "http", Host: target.String(), Path: path, RawQuery: query.Encode()}
+	if target.secure {
+		u.Scheme = "https"
+	}
+	req, err := http.NewRequestWithContext(ctx, method, u.String(), nil)
+	if err != nil {
+		return nil, err
+	}
+	req.Header["Idempotency-Key"] = nil // lets net/http repeat a POST that met a stale connection
+	resp, err := a.client.Do(req)
+	if err != nil {
+		a.moved.Store(nil) // a restarted nsqd may have another HTTPS port
+		return nil, explain(errors.Unwrap(err))
+	}
+	defer resp.Body.Close() //nolint:errcheck // only read from
+	body, err := io.ReadAll(io.LimitReader(resp.Body, maxHTTPBody))
+	if err != nil {
+		return nil, err
+	}
+
+	var refusal struct {
+		Port int `json:"https_port"`
+	}
+	switch {
+	case resp.StatusCode == http.StatusOK:
+		return body, nil
+	case resp.StatusCode == http.StatusNotFound:
+		return nil, finalError{fmt.Errorf("%s: %w", path, errNotFound)}
+	case target.secure || json.Unmarshal(body, &refusal) != nil || refusal.Port == 0:
+		return nil, fmt.Errorf("%s: status %d", path, resp.StatusCode)
+	case !a.hasTLS:
+		return nil, finalError{errors.New("it requires TLS; set Config.TLS")}
+	}
+	a.moved.Store(&address{a.host, strconv.Itoa(refusal.Port), true})
+	return a.do(ctx, method, path, query)
+}
+
+// explain marks the transport errors that come from a wrong setting.
+func explain(err error) error {
+	switch {
+	case strings.Contains(err.Error(), "E_BAD_PROTOCOL"):
+		return finalError{fmt.Errorf("HTTP %w: it speaks NSQ's TCP protocol", errNotFound)}
+	case errors.As(err, new(*tls.CertificateVerificationError)), strings.Contains(err.Error(), "remote error: tls"):
+		return finalError{err}
+	}
+	return err
+}
+
+// wrongPort adds to an error what the address should have been, unless nothing
+// answered there at all.
+func wrongPort(err error, server, port string) error {
+	var op *net.OpError
+	if errors.Is(err, errNotFound) || errors.Is(err, io.EOF) || errors.As(err, &op) && op.Op == "read" && !op.Timeout() {
+		return fmt.Errorf("%w; is this the HTTP port of %s (usually %s)? nsqd uses 4150 for TCP and 4151 for HTTP, nsqlookupd 4160 and 4161", err, server, port)
+	}
+	return err
+}

@@ -1,0 +1,156 @@
+package broker
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"strconv"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/colonymq/colony/internal/names"
+	"github.com/colonymq/colony/internal/wait"
+)
+
+const (
+	// messageTimeout is how long a dead replica's messages wait for another.
+	messageTimeout = 6 * time.Second
+	// minMemoryQueue is the least --mem-queue-size at which ephemeral queues,
+	// which drop what does not fit, are fit for use.
+	minMemoryQueue = 1000
+
+	firstRetry, lastRetry = 25 * time.Millisecond, 800 * time.Millisecond
+)
+
+// A Node is one nsqd. It keeps a connection for publishing; each Subscription
+// adds one of its own.
+type Node struct {
+	cluster *Cluster
+	api     *api
+	tcpPort int // from nsqlookupd; 0 if the node was named directly
+	outage  outage
+	ctx     context.Context // ends when the node is forgotten
+	forget  context.CancelFunc
+
+	publisher  atomic.Pointer[publisher] // nil while down
+	attachment atomic.Uint64
+	slowUntil  atomic.Pointer[time.Time] // set when an HTTP request timed out
+
+	// Guarded by cluster.mu.
+	listed   bool      // in nsqlookupd's last answer
+	lastSeen time.Time // last listed or connected
+	voting   time.Time // since when it has counted for Quorum
+}
+
+// limits are the settings of an nsqd that a client must respect.
+type limits struct {
+	tcp            string
+	maxMessage     int
+	memoryQueue    int
+	maxDelay       time.Duration
+	maxHold        time.Duration
+	messageTimeout time.Duration
+
+	prepared sync.Map // topic → the generation for which Prepare last ran
+}
+
+// name returns what a topic or channel is called on this node.
+func (l *limits) name(name string) string {
+	if l.memoryQueue < minMemoryQueue {
+		return names.StandIn(name)
+	}
+	return name
+}
+
+// String returns the node's HTTP address.
+func (n *Node) String() string { return n.api.String() }
+
+// Attachment is 0 unless publishing and every subscription work on this node.
+// Otherwise it is a number that changes with each interruption.
+func (n *Node) Attachment() uint64 { return n.attachment.Load() }
+
+// Err returns why the node is not attached, or nil if it is or has not been
+// tried yet.
+func (n *Node) Err() error { return n.outage.get() }
+
+// Stalled reports whether the node is slow to answer.
+func (n *Node) Stalled(now time.Time) bool {
+	p, slowUntil := n.publisher.Load(), n.slowUntil.Load()
+	return p == nil || p.overdue(now) >= Stall || slowUntil != nil && now.Before(*slowUntil)
+}
+
+// run keeps the publishing connection up until the node is forgotten.
+func (n *Node) run() {
+	for failures := 0; n.ctx.Err() == nil; failures++ {
+		p, err := n.connect()
+		if err == nil {
+			failures = 0
+			n.cluster.update(func() { n.publisher.Store(p) })
+			n.cluster.running.Go(func() { p.supervise(p.life) })
+			err = p.listen()
+			n.cluster.update(func() { n.publisher.Store(nil) })
+			if errors.Is(err, errRefused) {
+				continue // one publish was refused, and its caller knows; the node is fine
+			}
+		}
+		n.failed(err)
+		wait.Sleep(n.ctx, wait.Backoff(firstRetry, lastRetry, failures), nil)
+	}
+}
+
+func (n *Node) failed(err error) {
+	if n.ctx.Err() != nil {
+		return
+	}
+	if n.Err() == nil {
+		n.cluster.rediscover.Ring()
+	}
+	n.outage.set(fmt.Errorf("nsqd %s: %w", n, err))
+	n.cluster.Changed.Broadcast()
+}
+
+func (n *Node) connect() (*publisher, error) {
+	limits, err := n.fetchLimits()
+	var c *conn
+	if err == nil {
+		c, err = n.dial(n.ctx, limits, slowHeartbeat, nil)
+	}
+	switch {
+	case err == nil:
+		return &publisher{conn: c, limits: limits, out: new(bytes.Buffer), spare: new(bytes.Buffer)}, nil
+	case n.tcpPort == 0:
+		return nil, wrongPort(err, "nsqd", "4151")
+	case IsFinal(err):
+		return nil, err
+	}
+	return nil, fmt.Errorf("%w (nsqlookupd lists it as %s; if it runs but cannot be reached there, set its --broadcast-address)",
+		err, net.JoinHostPort(n.api.host, strconv.Itoa(n.tcpPort)))
+}
+
+// fetchLimits asks over HTTP, since the TCP protocol does not tell.
+func (n *Node) fetchLimits() (*limits, error) {
+	var err error
+	setting := func(name string) (value int64) {
+		if err == nil {
+			value, err = get[int64](n.ctx, n.api, "/config/"+name, nil)
+		}
+		return value
+	}
+	l := &limits{
+		maxMessage:  int(setting("max_msg_size")),
+		memoryQueue: int(setting("mem_queue_size")),
+		maxDelay:    time.Duration(setting("max_req_timeout")),
+		maxHold:     time.Duration(setting("max_msg_timeout")),
+	}
+	l.messageTimeout = min(messageTimeout, l.maxHold)
+
+	info := nodeInfo{TCPPort: n.tcpPort}
+	if err == nil && n.tcpPort == 0 {
+		info, err = get[nodeInfo](n.ctx, n.api, "/info", nil)
+	}
+	l.tcp = net.JoinHostPort(n.api.host, strconv.Itoa(info.TCPPort))
+	return l, err
+}

@@ -1,0 +1,218 @@
+package broker
+
+import (
+	"bytes"
+	"context"
+	"fmt"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/nsqio/go-nsq"
+
+	"github.com/colonymq/colony/internal/wait"
+)
+
+const (
+	// Stall is how long a publish may go unanswered before other nodes are
+	// preferred.
+	Stall = 100 * time.Millisecond
+	// giveUp is how long before its connection is closed and it is sent again.
+	giveUp = 4 * time.Second
+	// maxUnwritten bounds what Post may leave waiting for a stuck socket.
+	maxUnwritten = 16 << 20
+)
+
+// A Message is the body of one NSQ message, and how long nsqd is to hold it.
+type Message struct {
+	Body  []byte
+	Delay time.Duration
+}
+
+// A publisher pipelines publishes on one connection. nsqd answers them in order.
+type publisher struct {
+	*conn
+	limits *limits
+	// waitingSince is when an answer last came or fell due, as a duration
+	// since born. It is 0 while none is due.
+	waitingSince atomic.Int64
+
+	mu         sync.Mutex
+	out, spare *bytes.Buffer
+	writing    bool
+	due        []*receipt // one per unanswered command; nil if nobody waits
+	err        error
+}
+
+// A receipt follows the messages of one Publish.
+type receipt struct {
+	left atomic.Int32
+	err  error
+	done chan struct{}
+}
+
+// Publish sends messages to a topic and waits for nsqd's answers. It returns
+// how many, from the first on, were surely accepted.
+func (n *Node) Publish(l wait.Limit, topic string, messages ...Message) (accepted int, err error) {
+	r := &receipt{done: make(chan struct{})}
+	r.left.Store(int32(len(messages)))
+	p, mustFlush, err := n.enqueue(topic, messages, r)
+	if err == nil {
+		if mustFlush {
+			p.flush()
+		}
+		if err = l.For(r.done); err == nil {
+			err = r.err
+		}
+	}
+	if err != nil {
+		err = fmt.Errorf("nsqd %s: %w", n, err)
+	}
+	return len(messages) - int(r.left.Load()), err
+}
+
+// Post sends a message without waiting for anything. It may be lost: the
+// caller repeats what matters.
+func (n *Node) Post(topic string, body []byte) {
+	if p, mustFlush, _ := n.enqueue(topic, []Message{{Body: body}}, nil); mustFlush {
+		go p.flush() // ends with the write, which closing the connection interrupts
+	}
+}
+
+func (n *Node) enqueue(topic string, messages []Message, r *receipt) (p *publisher, mustFlush bool, err error) {
+	if p = n.publisher.Load(); p == nil {
+		return nil, false, errDown
+	}
+	for _, m := range messages {
+		// nsqd would answer by closing the connection, on everybody's messages.
+		if len(m.Body) > p.limits.maxMessage {
+			return nil, false, fmt.Errorf("%w: %d bytes, and --max-msg-size is %d", ErrTooLarge, len(m.Body), p.limits.maxMessage)
+		}
+	}
+	topic = p.limits.name(topic)
+
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.err != nil || r == nil && p.out.Len() > maxUnwritten {
+		return nil, false, errDown
+	}
+	if len(p.due) == 0 {
+		p.waitingSince.Store(int64(time.Since(p.born)))
+	}
+	for _, m := range messages {
+		if m.Delay > 0 {
+			// nsqd counts whole milliseconds; round up, so as not to be early.
+			delay := min(m.Delay, p.limits.maxDelay-time.Millisecond) + time.Millisecond
+			put(p.out, nsq.DeferredPublish(topic, delay, m.Body))
+		} else {
+			put(p.out, nsq.Publish(topic, m.Body))
+		}
+		p.due = append(p.due, r)
+	}
+	return p, p.claimFlush(), nil
+}
+
+// claimFlush reports whether the caller, who holds mu, is to call flush. While
+// one goroutine writes, the others leave their commands to it.
+func (p *publisher) claimFlush() bool {
+	idle := !p.writing
+	p.writing = true
+	return idle
+}
+
+func (p *publisher) flush() {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	for p.out.Len() > 0 {
+		buf := p.out
+		p.out, p.spare = p.spare, buf
+		p.mu.Unlock()
+		// An error is left to the reader, which may still find nsqd's reason.
+		_, _ = buf.WriteTo(p.w)
+		p.mu.Lock()
+		buf.Reset()
+	}
+	p.writing = false
+}
+
+// listen matches answers to commands until the connection ends.
+func (p *publisher) listen() error {
+	for {
+		kind, data, err := p.read()
+		switch {
+		case err != nil:
+			return p.abort(p.end(err), nil)
+		case kind == nsq.FrameTypeError:
+			// nsqd hangs up after any error about a publish. Only the first
+			// command is at fault; it has not looked at the others.
+			return p.abort(p.end(errRefused), refusal(data))
+		case bytes.Equal(data, heartbeat):
+			p.nop()
+		default:
+			p.accepted()
+		}
+	}
+}
+
+func (p *publisher) nop() {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	put(p.out, nsq.Nop())
+	if p.claimFlush() {
+		go p.flush()
+	}
+}
+
+func (p *publisher) accepted() {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if len(p.due) == 0 {
+		return
+	}
+	if r := p.due[0]; r != nil && r.left.Add(-1) == 0 {
+		close(r.done)
+	}
+	if len(p.due) == 1 {
+		p.due = p.due[:0]
+		p.waitingSince.Store(0)
+	} else {
+		p.due = p.due[1:]
+		p.waitingSince.Store(p.heard.Load())
+	}
+}
+
+// abort fails what is unanswered with err, and the first of it with first if
+// that is not nil.
+func (p *publisher) abort(err, first error) error {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.err = err
+	for i, r := range p.due {
+		if r == nil || r.err != nil {
+			continue
+		}
+		if r.err = err; i == 0 && first != nil {
+			r.err = first
+		}
+		close(r.done)
+	}
+	p.due = nil
+	return err
+}
+
+// overdue returns how long nsqd has owed us an answer.
+func (p *publisher) overdue(now time.Time) time.Duration {
+	if since := p.waitingSince.Load(); since != 0 {
+		return now.Sub(p.born) - time.Duration(since)
+	}
+	return 0
+}
+
+// supervise ends a connection on which publishes go unanswered.
+func (p *publisher) supervise(ctx context.Context) {
+	for wait.Sleep(ctx, giveUp/4, nil) {
+		if p.overdue(time.Now()) > giveUp {
+			p.fail(fmt.Errorf("no answer to a publish for %v", giveUp))
+		}
+	}
+}

@@ -1,0 +1,107 @@
+package broker
+
+import (
+	"context"
+	"slices"
+	"time"
+
+	"github.com/colonymq/colony/internal/names"
+	"github.com/colonymq/colony/internal/wait"
+)
+
+// ReapInterval is how often Reap should run.
+const ReapInterval = 10 * time.Second
+
+// A Reaper removes the transient topics and channels that nobody is connected
+// to: the stand-ins of dead instances, inboxes that a late response brought
+// back, and what nsqlookupd still lists of either. It touches no other name.
+// Failures are left to the next round.
+type Reaper struct {
+	Cluster *Cluster
+
+	idle map[leftover]bool // as of the last round
+}
+
+type leftover struct {
+	node           *Node // nil for nsqlookupd
+	topic, channel string
+}
+
+// Reap removes what has been idle in this round and the one before.
+func (r *Reaper) Reap(ctx context.Context) {
+	c := r.Cluster
+	before := r.idle
+	r.idle = map[leftover]bool{}
+	exists := map[string]bool{}
+	due := func(l leftover) bool {
+		r.idle[l] = true
+		return before[l]
+	}
+
+	for _, n := range c.Nodes() {
+		if n.publisher.Load() == nil {
+			continue
+		}
+		topics, _ := n.Topics(ctx)
+		for _, topic := range topics {
+			if names.IsTransient(topic.Name) && !inUse(topic.Channels) {
+				if due(leftover{n, topic.Name, ""}) {
+					_ = n.api.change(ctx, "delete", topic.Name, "")
+				}
+				continue
+			}
+			exists[topic.Name] = true
+			for _, channel := range topic.Channels {
+				if channel.Clients > 0 {
+					exists[topic.Name+" "+channel.Name] = true
+				} else if names.IsTransient(channel.Name) && due(leftover{n, topic.Name, channel.Name}) {
+					_ = n.api.change(ctx, "delete", topic.Name, channel.Name)
+				}
+			}
+		}
+	}
+
+	for _, l := range c.lookupds {
+		if !l.answered.Load() {
+			continue
+		}
+		registered, _ := get[struct{ Topics []string }](ctx, l.api, "/topics", nil)
+		for _, topic := range registered.Topics {
+			if names.IsTransient(topic) && !exists[topic] {
+				if due(leftover{nil, topic, ""}) {
+					_ = l.change(ctx, "delete", topic, "")
+				}
+				continue
+			}
+			if names.IsInbox(topic) {
+				continue // its one channel goes with it
+			}
+			for _, channel := range c.registeredChannels(ctx, topic) {
+				if names.IsTransient(channel) && !exists[topic+" "+channel] && due(leftover{nil, topic, channel}) {
+					_ = l.change(ctx, "delete", topic, channel)
+				}
+			}
+		}
+	}
+}
+
+func inUse(channels []ChannelStats) bool {
+	return slices.ContainsFunc(channels, func(c ChannelStats) bool { return c.Clients > 0 })
+}
+
+// removeStandIns does for a closed link what nsqd does for ephemeral names: it
+// removes the channel, and a topic that this leaves empty.
+func (n *Node) removeStandIns(l wait.Limit, link *Link) {
+	topic, channel := link.limits.name(link.feed.Topic), link.limits.name(link.feed.Channel)
+	if channel == link.feed.Channel {
+		return
+	}
+	ctx, cancel := l.Within(httpTimeout)
+	defer cancel()
+	_ = n.api.change(ctx, "delete", topic, channel)
+	if left, err := n.Channels(ctx, topic); err == nil && len(left) == 0 && names.IsTransient(topic) {
+		channel = ""
+		_ = n.api.change(ctx, "delete", topic, channel)
+	}
+	_ = n.cluster.unregister(ctx, topic, channel)
+}

@@ -1,0 +1,223 @@
+package broker
+
+import (
+	"context"
+	"fmt"
+	"sync"
+	"time"
+
+	"github.com/nsqio/go-nsq"
+
+	"github.com/colonymq/colony/internal/wait"
+)
+
+// A Feed describes a subscription.
+type Feed struct {
+	Topic, Channel string
+	// Ready is the RDY count with which each link starts.
+	Ready int
+	// Heartbeat is nsqd's heartbeat interval; 0 is a slow one.
+	Heartbeat time.Duration
+	// Essential means that a node is of no use without this subscription.
+	Essential bool
+	// Receive gets each message on its link's goroutine, and must not block.
+	// The message stays in flight, and is touched, until Finish or Requeue.
+	Receive func(*Link, *nsq.Message)
+	// Dropped, if not nil, learns of messages that nsqd dropped from a full
+	// ephemeral channel.
+	Dropped func(node *Node, count int)
+}
+
+// A Subscription keeps one Link to each node.
+type Subscription struct {
+	cluster *Cluster
+	feed    Feed
+	ctx     context.Context
+	stop    context.CancelFunc
+	running sync.WaitGroup
+
+	// Guarded by cluster.mu.
+	ties     map[*Node]*tie
+	counts   bool // a node is attached only while this subscription is live on it
+	draining bool
+}
+
+// A tie is the state of a subscription on one node.
+type tie struct {
+	link *Link // nil while down
+	err  error // why
+}
+
+// Subscribe starts to subscribe on every node, present and future.
+func (c *Cluster) Subscribe(feed Feed) *Subscription {
+	if feed.Heartbeat == 0 {
+		feed.Heartbeat = slowHeartbeat
+	}
+	s := &Subscription{cluster: c, feed: feed, ties: map[*Node]*tie{}, counts: feed.Essential}
+	s.ctx, s.stop = context.WithCancel(c.ctx)
+	c.update(func() {
+		if c.ctx.Err() != nil {
+			return
+		}
+		c.subs[s] = struct{}{}
+		for _, n := range c.Nodes() {
+			s.start(n)
+		}
+	})
+	return s
+}
+
+// Await returns once every attached node has confirmed the subscription or
+// failed to, and at least one has confirmed it. A refusal is an error.
+func (s *Subscription) Await(l wait.Limit) error {
+	c := s.cluster
+	var cause error
+	err := c.Changed.Until(l, func() bool {
+		cause = c.Err()
+		c.mu.Lock()
+		defer c.mu.Unlock()
+		live, pending := false, false
+		for n, t := range s.ties {
+			live = live || t.link != nil
+			pending = pending || t.link == nil && t.err == nil && n.Attachment() != 0
+			if t.err != nil && !IsFinal(cause) {
+				cause = fmt.Errorf("nsqd %s: %w", n, t.err)
+			}
+		}
+		return IsFinal(cause) || live && !pending
+	})
+	switch {
+	case err != nil && cause != nil:
+		return fmt.Errorf("%w: %w", err, cause)
+	case err != nil:
+		return err
+	case IsFinal(cause):
+		return cause
+	}
+	c.update(func() { s.counts = !s.draining })
+	return nil
+}
+
+// Links returns the links that are up.
+func (s *Subscription) Links() map[*Node]*Link {
+	s.cluster.mu.Lock()
+	defer s.cluster.mu.Unlock()
+	links := make(map[*Node]*Link, len(s.ties))
+	for n, t := range s.ties {
+		if t.link != nil {
+			links[n] = t.link
+		}
+	}
+	return links
+}
+
+// Err returns nsqd's reason if it has come to refuse the subscription.
+func (s *Subscription) Err() error {
+	s.cluster.mu.Lock()
+	defer s.cluster.mu.Unlock()
+	for n, t := range s.ties {
+		if IsFinal(t.err) {
+			return fmt.Errorf("nsqd %s: %w", n, t.err)
+		}
+	}
+	return nil
+}
+
+// Drain asks for no more messages, and waits until nsqd has agreed. Those in
+// flight can still be finished.
+func (s *Subscription) Drain(l wait.Limit) {
+	s.cluster.update(func() { s.draining, s.counts = true, false })
+	links := s.Links()
+	for _, link := range links {
+		link.startClose()
+	}
+	for _, link := range links {
+		_ = l.For(link.drained) // past the limit, nsqd's timeout recovers what was on its way
+	}
+}
+
+// Close requeues what is still in flight, and disconnects.
+func (s *Subscription) Close(l wait.Limit) {
+	s.Drain(l)
+	links := s.Links()
+	for _, link := range links {
+		link.hangUp()
+	}
+	for _, link := range links {
+		_ = l.For(link.life.Done())
+	}
+	s.cluster.update(func() { delete(s.cluster.subs, s) })
+	s.stop()
+	s.running.Wait()
+	for n, link := range links {
+		n.removeStandIns(l, link)
+	}
+}
+
+// holdsBack reports whether the node cannot count as attached. A refusal does
+// not cost the instance its other subscriptions.
+func (s *Subscription) holdsBack(n *Node) bool {
+	t := s.ties[n]
+	return s.counts && t.link == nil && (s.feed.Essential || !IsFinal(t.err))
+}
+
+// start begins to follow a node. The caller holds cluster.mu.
+func (s *Subscription) start(n *Node) {
+	t := new(tie)
+	s.ties[n] = t
+	s.running.Add(1)
+	s.cluster.running.Go(func() {
+		defer s.running.Done()
+		ctx, cancel := context.WithCancel(s.ctx)
+		defer cancel()
+		defer context.AfterFunc(n.ctx, cancel)()
+		s.follow(ctx, n, t)
+	})
+}
+
+// follow keeps the link to one node up.
+func (s *Subscription) follow(ctx context.Context, n *Node, t *tie) {
+	c := s.cluster
+	refused := outage{log: n.outage.log.With("topic", s.feed.Topic), what: "a subscription"}
+	for failures := 0; ; failures++ {
+		// While the node is down, only its own goroutine keeps knocking.
+		var p *publisher
+		if c.Changed.Until(wait.On(ctx), func() bool { p = n.publisher.Load(); return p != nil }) != nil {
+			return
+		}
+		link, err := s.open(ctx, n, p.limits)
+		if err == nil {
+			c.update(func() {
+				if t.link, t.err = link, nil; s.draining {
+					link.hangUp()
+				}
+			})
+			refused.set(nil)
+			failures, err = 0, link.serve()
+		}
+
+		var counts, draining bool
+		c.update(func() { t.link, t.err, counts, draining = nil, err, s.counts, s.draining })
+		switch {
+		case draining || ctx.Err() != nil:
+			return
+		case counts && IsFinal(err) && !s.feed.Essential:
+			refused.set(err)
+		case counts:
+			n.failed(fmt.Errorf("subscription to %s: %w", s.feed.Topic, err))
+		}
+		// The pause also lets nsqd finish deleting an ephemeral channel.
+		if !wait.Sleep(ctx, wait.Backoff(firstRetry, lastRetry, failures), nil) {
+			return
+		}
+	}
+}
+
+func (s *Subscription) open(ctx context.Context, n *Node, limits *limits) (*Link, error) {
+	topic, channel := limits.name(s.feed.Topic), limits.name(s.feed.Channel)
+	c, err := n.dial(ctx, limits, s.feed.Heartbeat, nsq.Subscribe(topic, channel))
+	if err != nil {
+		return nil, err
+	}
+	return newLink(c, n, limits, &s.feed), nil
+}
