@@ -1,0 +1,132 @@
+package roster
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/colonymq/colony/internal/broker"
+	"github.com/colonymq/colony/internal/wait"
+)
+
+// A path is one unbroken attachment to one nsqd.
+type path struct {
+	node       *broker.Node
+	attachment uint64
+	link       *broker.Link
+	opened     time.Time
+	close      context.CancelFunc
+}
+
+func (p *path) alive(now time.Time) bool {
+	return p.node.Attachment() == p.attachment && p.link.Alive(now)
+}
+
+// followNodes keeps one path for each attached node.
+func (r *Roster) followNodes() {
+	_ = r.config.Cluster.Changed.Until(wait.On(r.ctx), func() bool { // ends with r.ctx
+		defer r.changed.Broadcast()
+		r.mu.Lock()
+		defer r.mu.Unlock()
+		for n, p := range r.paths {
+			if n.Attachment() != p.attachment {
+				p.close()
+				delete(r.paths, n)
+				r.table.forget(n)
+				r.synced.Store(new(slices.DeleteFunc(slices.Clone(*r.synced.Load()), func(q *path) bool { return q == p })))
+			}
+		}
+		for _, n := range r.config.Cluster.Nodes() {
+			if attachment := n.Attachment(); attachment != 0 && r.paths[n] == nil {
+				r.openPath(n, attachment)
+			}
+		}
+		return false
+	})
+}
+
+func (r *Roster) openPath(n *broker.Node, attachment uint64) {
+	link := r.sub.Links()[n]
+	if link == nil {
+		return // detached again already
+	}
+	ctx, cancel := context.WithCancel(r.ctx)
+	p := &path{node: n, attachment: attachment, link: link, opened: time.Now(), close: cancel}
+	r.paths[n] = p
+	r.running.Go(func() { r.greet(ctx, p) })
+}
+
+// greet introduces this instance on a new path, which is synced once everyone
+// there has answered.
+func (r *Roster) greet(ctx context.Context, p *path) {
+	tokens, err := p.node.Owners(ctx, r.topic)
+	for ; err != nil; tokens, err = p.node.Owners(ctx, r.topic) {
+		if !wait.Sleep(ctx, askAgain, nil) {
+			return
+		}
+	}
+	r.mu.Lock()
+	round := r.ask(p.node, tokens)
+	r.mu.Unlock()
+	r.await(ctx, round)
+
+	r.mu.Lock()
+	if ctx.Err() == nil {
+		r.synced.Store(new(append(slices.Clone(*r.synced.Load()), p)))
+	}
+	r.mu.Unlock()
+	r.changed.Broadcast()
+}
+
+// current reports whether the roster holds a lease: nothing that another
+// instance has finished announcing can be missing from it.
+func (r *Roster) current(now time.Time) bool {
+	return slices.ContainsFunc(*r.synced.Load(), func(p *path) bool { return p.alive(now) })
+}
+
+// Err returns nil if the roster is current, and otherwise the reason.
+func (r *Roster) Err() error {
+	switch {
+	case r.ctx.Err() != nil:
+		return broker.ErrClosed
+	case r.current(time.Now()):
+		return nil
+	}
+	if err := r.config.Cluster.Err(); err != nil {
+		return err
+	}
+	return errors.New("still waiting for the other instances to answer")
+}
+
+// Await returns once the roster is current. It gives up early if waiting
+// cannot help.
+func (r *Roster) Await(l wait.Limit, now time.Time) error {
+	if r.current(now) {
+		return nil
+	}
+	var cause error
+	if err := r.changed.Until(l, func() bool { cause = r.Err(); return cause == nil || broker.IsFinal(cause) }); err != nil {
+		return fmt.Errorf("%w: %w", err, cause)
+	}
+	return cause
+}
+
+// Join is Await for a new instance. It also gives the other nodes a moment to
+// catch up with the first.
+func (r *Roster) Join(l wait.Limit) error {
+	if err := r.Await(l, time.Now()); err != nil {
+		return err
+	}
+	ctx, cancel := l.Within(time.Second)
+	defer cancel()
+	_ = r.changed.Until(wait.On(ctx), func() bool { // one node is enough to go on with
+		return !slices.ContainsFunc(r.config.Cluster.Nodes(), func(n *broker.Node) bool {
+			return n.Err() == nil && !slices.ContainsFunc(*r.synced.Load(), func(p *path) bool { return p.node == n })
+		})
+	})
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return r.checkSize(r.self().Profile)
+}

@@ -1,0 +1,132 @@
+package roster
+
+import (
+	"cmp"
+	"errors"
+	"hash/fnv"
+	"time"
+
+	"github.com/colonymq/colony/internal/broker"
+)
+
+// ErrGone means that the instance to which a message was addressed is no more.
+var ErrGone = errors.New("the instance is gone")
+
+var errAwaited = errors.New("waiting for the receivers to connect to nsqd")
+
+// An Audience says who must get what is published.
+type Audience struct {
+	Instance    uint64 // if not 0, this instance alone; otherwise
+	ContentType string // the consumers of this content type,
+	Service     string // in this service alone, if not empty
+
+	Via *broker.Node // to be preferred, if not nil
+	// Anchored makes every instance prefer the same node. Otherwise they spread
+	// over the cluster.
+	Anchored bool
+}
+
+// A score says how unfit a node is. The fields are in order of weight.
+type score struct {
+	awaited int // consumers that should be there in a moment
+	missing int // consumers that only other nodes reach
+	stalled bool
+	rank    uint64
+}
+
+func (s score) better(other score) bool {
+	switch {
+	case s.awaited != other.awaited:
+		return s.awaited < other.awaited
+	case s.missing != other.missing:
+		return s.missing < other.missing
+	case s.stalled != other.stalled:
+		return other.stalled
+	}
+	return s.rank < other.rank
+}
+
+// Pick chooses the node on which to publish to a topic: one on which the whole
+// audience listens. If there is none yet, the caller should soon try again. It
+// also returns a number that changes when a new service starts to share the
+// content type.
+func (r *Roster) Pick(topic string, a Audience) (n *broker.Node, generation int, err error) {
+	now := time.Now()
+	if !r.current(now) {
+		return nil, 0, cmp.Or(r.Err(), errAwaited)
+	}
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if a.Instance != 0 {
+		if m := r.table.members[a.Instance]; m == nil || m.Gone && a.Instance != r.config.Token {
+			return nil, 0, ErrGone
+		}
+	}
+	var best *path
+	var bestScore score
+	paths := *r.synced.Load()
+	for _, p := range paths {
+		if !p.alive(now) {
+			continue
+		}
+		s := r.score(p, a, now)
+		if len(paths) > 1 {
+			s.stalled, s.rank = p.node.Stalled(now), r.rank(p.node, topic, a)
+		}
+		if best == nil || s.better(bestScore) {
+			best, bestScore = p, s
+		}
+	}
+	if best == nil || bestScore.awaited > 0 {
+		r.Hurry()
+		return nil, 0, errAwaited
+	}
+	return best.node, len(r.table.served[a.ContentType]), nil
+}
+
+func (r *Roster) score(p *path, a Audience, now time.Time) (s score) {
+	if a.Instance != 0 {
+		// An inbox is there whatever else its owner is subscribing to.
+		if _, on := r.table.members[a.Instance].on[p.node]; !on && a.Instance != r.config.Token {
+			s.awaited++
+		}
+		return s
+	}
+	for _, c := range r.lockedView().Consumers(a.ContentType) {
+		if a.Service != "" && c.Members[0].Name != a.Service {
+			continue
+		}
+		var here, elsewhere, changing bool
+		for _, member := range c.Members {
+			m := r.table.members[member.Token]
+			if here = m.isOn(p.node) || m.Token == r.config.Token; here {
+				break
+			}
+			elsewhere = elsewhere || len(m.on) > 0
+			changing = changing || len(m.on) > 0 && now.Sub(m.changed) < grace
+		}
+		switch {
+		case here:
+		case changing || now.Sub(p.opened) < grace:
+			s.awaited++
+		case elsewhere:
+			s.missing++
+		}
+	}
+	return s
+}
+
+// rank orders equally fit nodes. It is stable, so that one publisher's
+// messages to one topic stay on one node, and mostly in order.
+func (r *Roster) rank(n *broker.Node, topic string, a Audience) uint64 {
+	if n == a.Via {
+		return 0
+	}
+	hash := fnv.New64a()
+	_, _ = hash.Write([]byte(n.String() + topic)) // never fails
+	rank := hash.Sum64()
+	if !a.Anchored {
+		rank ^= r.config.Token
+	}
+	return rank | 1
+}

@@ -1,0 +1,106 @@
+package roster
+
+import (
+	"context"
+	"maps"
+	"time"
+
+	"github.com/colonymq/colony/internal/broker"
+	"github.com/colonymq/colony/internal/names"
+	"github.com/colonymq/colony/internal/wait"
+	"github.com/colonymq/colony/internal/wire"
+)
+
+// askAgain is how long a round waits before it asks those who have not answered.
+const askAgain = 750 * time.Millisecond
+
+// A round is a note to everyone, and the wait for their answers.
+type round struct {
+	seq     uint64
+	node    *broker.Node // the only one to be used, or nil for any
+	sent    time.Time
+	waiting map[uint64]bool
+	done    chan struct{}
+}
+
+// ask starts a round that waits for the tokens that map to true. The caller
+// holds mu.
+func (r *Roster) ask(node *broker.Node, waiting map[uint64]bool) *round {
+	maps.DeleteFunc(waiting, func(token uint64, waits bool) bool {
+		_, left := r.table.left[token]
+		return !waits || left || token == r.config.Token
+	})
+	r.seq++
+	round := &round{seq: r.seq, node: node, sent: time.Now(), waiting: waiting, done: make(chan struct{})}
+	if len(waiting) == 0 {
+		close(round.done)
+	}
+	r.rounds[round] = struct{}{}
+	for n := range r.paths {
+		if node == nil || n == node {
+			r.tell(n, r.topic, wire.Note{Seq: round.seq, Ask: true})
+		}
+	}
+	return round
+}
+
+func (r *Roster) await(ctx context.Context, round *round) {
+	ctx, cancel := context.WithTimeout(ctx, Lease)
+	defer cancel()
+	defer context.AfterFunc(r.ctx, cancel)()
+	for over := false; !over; {
+		over = !wait.Sleep(ctx, askAgain, round.done)
+		r.mu.Lock()
+		if over = over || len(round.waiting) == 0; over {
+			delete(r.rounds, round)
+		} else {
+			r.remind(round)
+		}
+		r.mu.Unlock()
+	}
+}
+
+// remind asks the silent again, and has the channel lists checked for them.
+func (r *Roster) remind(round *round) {
+	r.pollNow.Ring()
+	for token := range round.waiting {
+		for n := range r.paths {
+			if m := r.table.members[token]; n == round.node || round.node == nil && m != nil && m.isOn(n) {
+				r.tell(n, names.Inbox(token), wire.Note{Ask: true})
+			}
+		}
+	}
+}
+
+// answered counts a note towards the rounds that wait for its sender. The
+// answer to a later note will do, since that carried the same news.
+func (r *Roster) answered(token uint64, node *broker.Node, note *wire.Note, now time.Time) {
+	for round := range r.rounds {
+		if note.Answers == round.seq {
+			r.checkClock(token, note.Clock, round.sent, now)
+		}
+		if note.Gone || note.Answers >= round.seq && (round.node == nil || round.node == node) {
+			round.excuse(token)
+		}
+	}
+}
+
+func (round *round) excuse(token uint64) {
+	if round.waiting[token] {
+		if delete(round.waiting, token); len(round.waiting) == 0 {
+			close(round.done)
+		}
+	}
+}
+
+// checkClock logs a peer whose answer bears a time well outside the interval
+// in which it must have been written.
+func (r *Roster) checkClock(token uint64, clock int64, sent, received time.Time) {
+	written := wire.Time(clock)
+	off := max(written.Sub(received), sent.Sub(written))
+	if m := r.table.members[token]; m != nil && !m.skewed && off > maxSkew {
+		m.skewed = true
+		r.config.Logger.Warn("colony: a peer's clock disagrees with ours, so deadlines and NotBefore will be off",
+			"peer", m.Name, "peer_id", m.ID, "by", off.Round(time.Millisecond))
+	}
+}
