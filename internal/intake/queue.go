@@ -1,0 +1,205 @@
+// Package intake is the one way in for messages. It holds the bundles that a
+// subscription has received, gives their envelopes to a bounded number of
+// workers, and asks nsqd for as much as those workers can soon start.
+package intake
+
+import (
+	"slices"
+	"sync"
+	"sync/atomic"
+
+	"github.com/colonymq/colony/internal/wait"
+)
+
+// Config connects a Queue to its subscription.
+type Config struct {
+	Workers int
+	// Work runs one job. The job is to be settled then or later.
+	Work func(Job)
+	// HandBack publishes claimed records again, in bundles of the given size,
+	// and releases them.
+	HandBack func(p *Parcel, records [][]byte, size int)
+	// Shared says that the messages are a service's, not this instance's.
+	Shared bool
+	// Alone reports whether no other replica could take them over.
+	Alone func() bool
+}
+
+// A Queue is the received work of one subscription.
+type Queue struct {
+	config Config
+	quiet  wait.Signal // once draining, fires when a parcel is settled or a worker rests
+
+	mu       sync.Mutex
+	wake     sync.Cond
+	lanes    []*lane
+	turn     int   // the lane to serve next
+	resumed  []Job // go before any lane
+	parcels  map[*Parcel]struct{}
+	waiting  int // envelopes in lanes
+	bytes    int // of the parcels in lanes
+	workers  int
+	busy     int
+	parked   int
+	rousing  bool // a worker has been woken and has not yet looked
+	draining bool
+	stopped  bool
+	flow
+}
+
+// New returns an empty queue. It has no goroutine until there is work.
+func New(config Config) *Queue {
+	q := &Queue{config: config, parcels: map[*Parcel]struct{}{}}
+	q.wake.L = &q.mu
+	return q
+}
+
+// Put adds a parcel with at least one record. It never blocks.
+func (q *Queue) Put(p *Parcel) {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	q.adopt(p)
+	if q.stopped || q.draining && q.transferable(p) {
+		go q.handBack([]handBack{{p, 0}}, 0) // AwaitStopped waits for the parcel, and so for this
+		return
+	}
+	l := q.lane(p.Link)
+	l.parcels = append(l.parcels, p)
+	q.waiting += len(p.Records)
+	q.bytes += p.Size
+	q.arrived(l, p)
+	q.rouse()
+}
+
+// Divert takes a parcel that is not to run. On a goroutine of its own, it gives
+// all records, claimed, to a function that is to release them.
+func (q *Queue) Divert(p *Parcel, dispose func(records [][]byte)) {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	q.adopt(p)
+	go dispose(p.claimFrom(0))
+}
+
+func (q *Queue) adopt(p *Parcel) {
+	p.queue, p.claimed = q, make([]atomic.Bool, len(p.Records))
+	p.open.Store(int32(len(p.Records)))
+	q.parcels[p] = struct{}{}
+}
+
+// Full reports whether the queue holds all that it should.
+func (q *Queue) Full() bool {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	return q.full()
+}
+
+// Resume gives a job that a worker has set aside to the next free worker.
+func (q *Queue) Resume(j Job) {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	q.resumed = append(q.resumed, j)
+	q.rouse()
+}
+
+// rouse wakes one worker, who will wake the next if work remains when it runs.
+// Fast handlers thus get as many workers as there are cores, and slow ones as
+// many as they are allowed.
+func (q *Queue) rouse() {
+	switch {
+	case q.rousing || q.stopped:
+	case q.parked > 0:
+		q.rousing = true
+		q.wake.Signal()
+	case q.workers < q.config.Workers:
+		q.rousing = true
+		q.workers++
+		go q.work()
+	}
+}
+
+func (q *Queue) work() {
+	var running Job
+	defer func() {
+		if running.Parcel != nil && running.Claim() {
+			running.Release(1, false) // the handler called runtime.Goexit
+		}
+		q.mu.Lock()
+		defer q.mu.Unlock()
+		if q.workers--; running.Parcel != nil {
+			q.busy--
+			q.rouse()
+		}
+		q.quiet.Broadcast()
+	}()
+
+	q.mu.Lock()
+	for q.rousing = false; !q.stopped; {
+		job, ok := q.take()
+		if !ok {
+			q.park()
+			continue
+		}
+		if q.busy++; q.waiting+len(q.resumed) > 0 {
+			q.rouse()
+		} else if q.busy < q.config.Workers {
+			q.starved()
+		}
+		q.mu.Unlock()
+		running = job
+		q.config.Work(job)
+		running = Job{}
+		q.mu.Lock()
+		q.busy--
+	}
+	q.mu.Unlock()
+}
+
+func (q *Queue) park() {
+	if q.starved(); q.draining {
+		q.quiet.Broadcast()
+	}
+	q.parked++
+	q.wake.Wait()
+	q.parked--
+	q.rousing = false
+}
+
+// take returns the next job. Lanes take turns, so that a backlog on one nsqd
+// does not starve the others.
+func (q *Queue) take() (Job, bool) {
+	q.reopen()
+	if len(q.resumed) > 0 {
+		job := q.resumed[0]
+		q.resumed = slices.Delete(q.resumed, 0, 1)
+		return job, true
+	}
+	if q.waiting == 0 {
+		return Job{}, false
+	}
+	for ; ; q.turn++ {
+		if q.turn >= len(q.lanes) {
+			q.turn = 0
+		}
+		if l := q.lanes[q.turn]; len(l.parcels) > 0 {
+			p := l.parcels[0]
+			if p.next++; p.next == len(p.Records) {
+				l.pop()
+				q.bytes -= p.Size
+			}
+			q.turn++
+			q.waiting--
+			q.started++
+			return Job{p, p.next - 1}, true
+		}
+	}
+}
+
+func (q *Queue) settled(p *Parcel) {
+	q.mu.Lock()
+	delete(q.parcels, p)
+	draining := q.draining
+	q.mu.Unlock()
+	if draining {
+		q.quiet.Broadcast()
+	}
+}

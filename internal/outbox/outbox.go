@@ -1,0 +1,196 @@
+// Package outbox is the one way out for messages. It gathers envelopes into
+// bundles, and gets each bundle accepted by some nsqd.
+//
+// nsqd's cost is per message, so this is where colony's speed comes from. What
+// is added while a destination's last bundle is on its way leaves together as
+// the next. Nothing waits on a timer: a lone envelope leaves at once.
+package outbox
+
+import (
+	"fmt"
+	"sync"
+	"time"
+
+	"github.com/colonymq/colony/internal/broker"
+	"github.com/colonymq/colony/internal/names"
+	"github.com/colonymq/colony/internal/roster"
+	"github.com/colonymq/colony/internal/wait"
+	"github.com/colonymq/colony/internal/wire"
+)
+
+// A Dest is where envelopes go. Those for one Dest may share a bundle.
+type Dest struct {
+	Kind        wire.Kind
+	ContentType string       // empty for replies
+	Service     string       // if not empty, only this service is to get it
+	Instance    uint64       // if not 0, only this instance
+	Via         *broker.Node // the node to prefer, or nil
+	Anchored    bool         // see roster.Audience
+}
+
+// A Waiter learns, on the outbox's goroutine, how the publishing of an envelope
+// ended. It must not block. The tag lets one Waiter serve many envelopes.
+type Waiter interface {
+	Published(tag uint64, err error)
+}
+
+// A Notice names the Waiter of an envelope. The zero value names none.
+type Notice struct {
+	Waiter Waiter
+	Tag    uint64
+}
+
+// An Outbox publishes for one instance.
+type Outbox struct {
+	cluster *broker.Cluster
+	roster  *roster.Roster
+	space   names.Space
+	sender  wire.Header
+	buffers sync.Pool // of *[]byte
+	running sync.WaitGroup
+
+	mu      sync.RWMutex
+	boxes   map[Dest]*box
+	pruneAt int
+	closed  bool
+}
+
+// New returns an Outbox whose bundles name the sender's token, name and ID.
+func New(c *broker.Cluster, r *roster.Roster, space names.Space, sender wire.Header) *Outbox {
+	return &Outbox{cluster: c, roster: r, space: space, sender: sender, boxes: map[Dest]*box{}}
+}
+
+// Add encodes an envelope into the next bundle for a destination, and returns
+// that bundle. It waits while too much is queued there.
+func (o *Outbox) Add(l wait.Limit, d Dest, e *wire.Envelope, n Notice) (*Batch, error) {
+	if limit := o.limit(); len(e.Payload) > limit {
+		return nil, tooLarge(len(e.Payload), limit)
+	}
+	b, err := o.lock(l, d)
+	if err != nil {
+		return nil, err
+	}
+	defer b.mu.Unlock()
+	batch, err := b.add(e)
+	if err == nil {
+		b.await(batch, l, n)
+	}
+	return batch, err
+}
+
+// AddWhole queues a body that is to be one NSQ message as it is. The body must
+// not change until the Batch is done.
+func (o *Outbox) AddWhole(l wait.Limit, d Dest, body []byte, due time.Time, n Notice) (*Batch, error) {
+	if limit := o.cluster.MaxMessage(); len(body) > limit {
+		return nil, tooLarge(len(body), limit)
+	}
+	b, err := o.lock(l, d)
+	if err != nil {
+		return nil, err
+	}
+	defer b.mu.Unlock()
+	batch := &Batch{body: body, due: due, done: make(chan struct{})}
+	b.queue, b.bytes = append(b.queue, batch), b.bytes+len(body)
+	b.await(batch, l, n)
+	return batch, nil
+}
+
+// Close refuses further envelopes and waits for those that are queued. Close
+// the roster and the cluster first to make them fail at once.
+func (o *Outbox) Close() {
+	o.mu.Lock()
+	o.closed = true
+	for d, b := range o.boxes {
+		b.mu.Lock()
+		b.retired = true
+		b.mu.Unlock()
+		delete(o.boxes, d)
+	}
+	o.mu.Unlock()
+	o.running.Wait()
+}
+
+// Flush waits until what is queued now has been accepted or has failed.
+func (o *Outbox) Flush(l wait.Limit) {
+	var last []*Batch
+	o.mu.RLock()
+	for _, b := range o.boxes {
+		b.mu.Lock()
+		if b.last != nil {
+			last = append(last, b.last)
+		}
+		b.mu.Unlock()
+	}
+	o.mu.RUnlock()
+	for _, batch := range last {
+		_ = batch.Wait(l) // its own sender hears of a failure
+	}
+}
+
+// limit is the size of the largest bundle that may be started here.
+func (o *Outbox) limit() int { return o.cluster.MaxMessage() - wire.Headroom }
+
+func tooLarge(size, limit int) error {
+	return fmt.Errorf("%w: %d bytes, and nsqd's --max-msg-size leaves room for %d", broker.ErrTooLarge, size, max(limit, 0))
+}
+
+// lock returns a destination's box, locked and with room.
+func (o *Outbox) lock(l wait.Limit, d Dest) (*box, error) {
+	for {
+		o.mu.RLock()
+		b := o.boxes[d]
+		o.mu.RUnlock()
+		if b == nil {
+			if b = o.create(d); b == nil {
+				return nil, broker.ErrClosed
+			}
+		}
+		b.mu.Lock()
+		if !b.retired && b.bytes < maxQueued {
+			return b, nil
+		}
+		retired, room := b.retired, b.room.Next()
+		b.mu.Unlock()
+		if !retired {
+			if err := l.For(room); err != nil {
+				return nil, fmt.Errorf("%w: earlier messages are still waiting for nsqd", err)
+			}
+		}
+	}
+}
+
+func (o *Outbox) create(d Dest) *box {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	if b := o.boxes[d]; b != nil || o.closed {
+		return b
+	}
+	if len(o.boxes) >= o.pruneAt {
+		for d, b := range o.boxes {
+			b.mu.Lock()
+			if b.retired = b.bytes == 0; b.retired {
+				delete(o.boxes, d)
+			}
+			b.mu.Unlock()
+		}
+		o.pruneAt = 2*len(o.boxes) + 1024
+	}
+
+	b := &box{outbox: o, header: o.sender, audience: roster.Audience{
+		Instance: d.Instance, ContentType: d.ContentType, Service: d.Service, Via: d.Via, Anchored: d.Anchored,
+	}}
+	b.header.Kind, b.header.ContentType = d.Kind, d.ContentType
+	switch {
+	case d.Instance != 0:
+		b.topic, b.header.Scope = names.Inbox(d.Instance), wire.ToInstance
+	case d.Service != "":
+		b.topic, b.header.Scope = o.space.Private(d.Service, d.ContentType), wire.ToService
+	default:
+		b.topic = o.space.Topic(d.ContentType)
+	}
+	if names.IsDeadLetters(d.ContentType) {
+		b.channels = []string{names.DeadChannel}
+	}
+	o.boxes[d] = b
+	return b
+}
