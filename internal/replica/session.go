@@ -1,0 +1,205 @@
+package replica
+
+import (
+	"bytes"
+	"context"
+	"maps"
+	"runtime"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/colonymq/colony/internal/broker"
+	"github.com/colonymq/colony/internal/wire"
+)
+
+const (
+	// newNodeDelay is how long a new nsqd does not count towards a quorum, so
+	// that replicas can subscribe there before they depend on it.
+	newNodeDelay = 6 * time.Second
+	// hurriedStep is the pause between steps while something is awaited.
+	hurriedStep = 20 * time.Millisecond
+)
+
+// A session is a stretch of time in which this replica has missed no write.
+// The Store's lock guards all but until and table.
+type session struct {
+	until atomic.Int64 // reads are served before this local time
+	table *table
+
+	id      int64 // the shared time at which it began
+	started time.Time
+	links   map[*broker.Node]*broker.Link // those on which nothing has been missed
+	lease   int64                         // local time at which the session ends, unless a beat returns
+	proven  bool                          // a beat has returned
+	synced  bool
+
+	seq       uint64
+	lastClaim uint64  // the Seq of the last beat with a claim
+	queue     []*beat // not yet sent; the last may still grow
+	flying    *beat   // sent, not yet back
+	unacked   []*beat // back, with writes that some peer has yet to confirm
+	lastSent  int64
+
+	transfer     *transfer
+	backlog      [][]byte // entries that came before the copy did
+	backlogBytes int64
+}
+
+func (ss *session) serves(now int64) bool { return now < ss.until.Load() }
+
+// run drives the sessions until the Store is closed.
+func (s *Store) run() {
+	timer := time.NewTimer(0)
+	defer timer.Stop()
+	for {
+		changed := s.config.Cluster.Changed.Next()
+		if s.session.Load() == nil {
+			s.begin()
+		}
+		runtime.Gosched() // lets writers that are ready join the next beat
+		timer.Reset(s.step())
+		select {
+		case <-s.ctx.Done():
+			return
+		case <-s.bell:
+		case <-changed:
+		case <-timer.C:
+		}
+	}
+}
+
+// begin starts a session, if a quorum of nsqd can be reached.
+func (s *Store) begin() {
+	links, started := s.sub.Links(), time.Now()
+	if s.config.Roster.Err() != nil || !s.config.Cluster.Quorum(started, func(n *broker.Node) bool { return links[n] != nil }) {
+		return
+	}
+	s.mu.Lock()
+	now := s.clock.local()
+	ss := &session{table: newTable(s.config.MaxBytes), id: s.clock.tick(now), started: started, links: links, lease: now + int64(lease)}
+	for _, p := range s.peers {
+		*p = peer{expires: p.expires, gone: p.gone}
+	}
+	if s.ctx.Err() == nil {
+		s.session.Store(ss)
+	}
+	s.mu.Unlock()
+
+	// Whoever is subscribed may hold a lease from a beat that came before our time.
+	ctx, cancel := context.WithTimeout(s.ctx, time.Second)
+	defer cancel()
+	var asking sync.WaitGroup
+	for n := range maps.Clone(links) {
+		asking.Go(func() {
+			tokens, err := n.Owners(ctx, s.config.Topic)
+			s.mu.Lock()
+			defer s.mu.Unlock()
+			if err != nil {
+				delete(ss.links, n)
+			}
+			for token := range tokens {
+				if token != s.config.Token {
+					p := s.peer(token)
+					p.expires = max(p.expires, now+int64(patience))
+				}
+			}
+		})
+	}
+	asking.Wait()
+
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if !s.quorum(ss, func(n *broker.Node) bool { return ss.links[n] != nil }) {
+		s.end()
+	}
+}
+
+func (s *Store) quorum(ss *session, has func(*broker.Node) bool) bool {
+	settled := time.Now().Add(-newNodeDelay)
+	if settled.Before(ss.started) {
+		settled = ss.started
+	}
+	return s.config.Cluster.Quorum(settled, has)
+}
+
+// end closes the session, and sends its writers to the next.
+func (s *Store) end() {
+	ss := s.session.Swap(nil)
+	if ss == nil {
+		return
+	}
+	ss.until.Store(0)
+	if ss.flying != nil {
+		ss.queue = append(ss.queue, ss.flying)
+	}
+	for _, b := range append(ss.queue, ss.unacked...) {
+		close(b.done)
+	}
+	if ss.synced && !s.outage && s.ctx.Err() == nil {
+		s.outage = true
+		s.config.Logger.Warn("colony: the cache has lost its lease, and misses until it has synced again")
+	}
+}
+
+// step does what is due, and returns how long nothing else will be.
+func (s *Store) step() time.Duration {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	ss, now := s.session.Load(), s.clock.local()
+	if ss != nil {
+		wall := time.Now()
+		maps.DeleteFunc(ss.links, func(_ *broker.Node, l *broker.Link) bool { return !l.Alive(wall) })
+	}
+	if ss == nil || len(ss.links) == 0 || now >= ss.lease || ss.backlogBytes > s.config.MaxBytes+maxBacklog {
+		s.end()
+		s.changed.Broadcast() // the reason may have changed
+		return 5 * hurriedStep
+	}
+
+	s.land(ss, now)
+	if ss.proven && !ss.synced {
+		s.join(ss, now)
+	}
+	s.settle(ss, now)
+	s.send(ss, now)
+
+	// Without a quorum, a new replica might not find this one in any channel list.
+	serving := ss.synced && s.quorum(ss, func(n *broker.Node) bool { return ss.links[n] != nil })
+	if !serving {
+		ss.until.Store(0)
+		return hurriedStep
+	}
+	if was := ss.until.Swap(ss.lease); was <= now {
+		s.everSynced.Store(true)
+		s.changed.Broadcast()
+		if s.outage {
+			s.outage = false
+			s.config.Logger.Info("colony: the cache has recovered")
+		}
+	}
+	if ss.flying != nil || len(ss.unacked) > 0 {
+		return hurriedStep
+	}
+	return time.Duration(ss.lastSent-now) + beatInterval
+}
+
+// apply writes the entries of a peer's beat or transfer to the table.
+func (s *Store) apply(ss *session, records [][]byte) {
+	var e wire.Entry
+	for _, record := range records {
+		if e.Decode(record) == nil {
+			e.Value = bytes.Clone(e.Value)
+			s.store(ss, &e, nil)
+		}
+	}
+}
+
+// store writes one entry, whose value it keeps.
+func (s *Store) store(ss *session, e *wire.Entry, f *flight) {
+	stored := entry{stamp: e.Stamp, state: e.State, expires: s.clock.toLocal(e.Expires), value: e.Value}
+	if e.State == wire.Claimed {
+		stored.claim = &claim{over: make(chan struct{}), flight: f}
+	}
+	ss.table.apply(e.Key, stored)
+}

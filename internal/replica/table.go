@@ -1,0 +1,120 @@
+package replica
+
+import (
+	"hash/maphash"
+	"math"
+	"sync/atomic"
+
+	"github.com/maypok86/otter/v2"
+
+	"github.com/colonymq/colony/internal/wire"
+)
+
+// entryOverhead is about what otter and an entry take, beside key and value.
+const entryOverhead = 192
+
+// An entry is the latest known write to a key. A deleted or expired one stays,
+// as long as there is room, so that an older write cannot take its place.
+type entry struct {
+	stamp   wire.Stamp
+	expires int64 // on this process's clock; 0 for never
+	value   []byte
+	claim   *claim // if the state is Claimed
+	state   wire.State
+}
+
+func (e *entry) expired(now int64) bool { return e.expires != 0 && now >= e.expires }
+
+// A table is one copy of the cache. Writes may reach it in any order, any
+// number of times: the latest stamp wins.
+type table struct {
+	entries *otter.Cache[wire.Key, entry]
+	seed    maphash.Seed
+	// floors hold, for each group of keys, the time of the latest write that has
+	// been forgotten. Anything older may have been overwritten by it.
+	floors [1024]atomic.Int64
+}
+
+func weight(key wire.Key, value []byte) int64 {
+	return int64(len(key.Space) + len(key.Name) + len(value) + entryOverhead)
+}
+
+func newTable(maxBytes int64) *table {
+	t := &table{seed: maphash.MakeSeed()}
+	t.entries = otter.Must(&otter.Options[wire.Key, entry]{
+		MaximumWeight: uint64(maxBytes),
+		Weigher: func(key wire.Key, e entry) uint32 {
+			if e.claim != nil {
+				return 0 // never evicted: others would load the value too
+			}
+			return uint32(min(weight(key, e.value), math.MaxUint32))
+		},
+		OnAtomicDeletion: func(event otter.DeletionEvent[wire.Key, entry]) {
+			if event.Value.claim != nil {
+				close(event.Value.claim.over)
+			}
+			if event.Cause != otter.CauseReplacement {
+				raise(t.floor(event.Key), event.Value.stamp.Time)
+			}
+		},
+		Executor: func(task func()) { task() }, // no goroutines, and eviction keeps up with writes
+	})
+	return t
+}
+
+func (t *table) floor(key wire.Key) *atomic.Int64 {
+	return &t.floors[maphash.Comparable(t.seed, key)%uint64(len(t.floors))]
+}
+
+func raise(floor *atomic.Int64, to int64) {
+	for old := floor.Load(); old < to && !floor.CompareAndSwap(old, to); {
+		old = floor.Load()
+	}
+}
+
+// get returns the value of a key. The caller must not change it.
+func (t *table) get(key wire.Key, now int64) ([]byte, bool) {
+	e, ok := t.entries.GetIfPresent(key)
+	if !ok || e.state != wire.Present || e.expired(now) {
+		return nil, false
+	}
+	return e.value, true
+}
+
+// apply stores an entry unless a later write is known, or may have been.
+func (t *table) apply(key wire.Key, e entry) {
+	t.entries.Compute(key, func(old entry, found bool) (entry, otter.ComputeOp) {
+		if found && !e.stamp.After(old.stamp) || !found && e.stamp.Time <= t.floor(key).Load() {
+			return old, otter.CancelOp
+		}
+		return e, otter.WriteOp
+	})
+}
+
+// highestFloor returns the time of the latest forgotten write.
+func (t *table) highestFloor() (highest int64) {
+	for i := range t.floors {
+		highest = max(highest, t.floors[i].Load())
+	}
+	return highest
+}
+
+func (t *table) raiseFloors(to int64) {
+	for i := range t.floors {
+		raise(&t.floors[i], to)
+	}
+}
+
+// sweep frees the entries that hold no value any more.
+func (t *table) sweep(now int64) {
+	for key, e := range t.entries.All() {
+		if e.state == wire.Deleted || e.expired(now) {
+			t.entries.ComputeIfPresent(key, func(current entry) (entry, otter.ComputeOp) {
+				if current.stamp != e.stamp {
+					return current, otter.CancelOp
+				}
+				return current, otter.InvalidateOp
+			})
+		}
+	}
+}
