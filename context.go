@@ -1,0 +1,67 @@
+package colony
+
+import (
+	"context"
+	"sync"
+	"time"
+)
+
+// A requestContext is the context of a request's handler: that of the
+// subscription, with the caller's deadline, cancelled when the handler returns.
+// Most handlers never wait on it, so its channel and timer are made on demand.
+type requestContext struct {
+	parent   context.Context
+	deadline time.Time // zero for none
+
+	mu       sync.Mutex
+	real     context.Context
+	cancel   context.CancelFunc
+	finished bool
+}
+
+func (c *requestContext) Deadline() (time.Time, bool) { return c.deadline, !c.deadline.IsZero() }
+func (c *requestContext) Done() <-chan struct{}       { return c.realize().Done() }
+
+func (c *requestContext) Err() error {
+	c.mu.Lock()
+	plain := c.real == nil && !c.finished
+	c.mu.Unlock()
+	if plain && c.parent.Err() == nil && (c.deadline.IsZero() || time.Until(c.deadline) > 0) {
+		return nil
+	}
+	return c.realize().Err()
+}
+
+func (c *requestContext) Value(key any) any {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.real != nil {
+		return c.real.Value(key) // lets package context attach children without a goroutine
+	}
+	return c.parent.Value(key)
+}
+
+func (c *requestContext) realize() context.Context {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.real != nil {
+		return c.real
+	}
+	if c.deadline.IsZero() {
+		c.real, c.cancel = context.WithCancel(c.parent)
+	} else {
+		c.real, c.cancel = context.WithDeadline(c.parent, c.deadline)
+	}
+	if c.finished {
+		c.cancel()
+	}
+	return c.real
+}
+
+func (c *requestContext) finish() {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.finished = true; c.cancel != nil {
+		c.cancel()
+	}
+}

@@ -1,0 +1,91 @@
+package colony
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/colonymq/colony/internal/intake"
+	"github.com/colonymq/colony/internal/names"
+	"github.com/colonymq/colony/internal/outbox"
+	"github.com/colonymq/colony/internal/wait"
+	"github.com/colonymq/colony/internal/wire"
+)
+
+// The keys that a dead letter has in its Header, beside those of the message.
+const (
+	// HeaderReason holds the last error, cut to 4 KiB or to what nsqd has room for.
+	HeaderReason = "Colony-Reason"
+	// HeaderAttempts holds the number of attempts, in decimal.
+	HeaderAttempts = "Colony-Attempts"
+)
+
+const maxReason = 4096
+
+// DeadLetters returns the content type under which the messages of a content
+// type wait that a service has given up on. Read it with Handle or Consume, from
+// any service; all readers share one queue. Each message has its payload,
+// sender, ID, time and header, plus [HeaderReason] and [HeaderAttempts]. Nothing
+// removes a dead letter but reading it.
+func DeadLetters(service, contentType string) string { return names.DeadLetters(service, contentType) }
+
+// deadLetter gives up claimed records. They are released when nsqd has the copy.
+func (sub *subscription) deadLetter(p *intake.Parcel, records [][]byte, attempts int, cause error) {
+	s := sub.s
+	s.log.Error("colony: a message became a dead letter", "content_type", sub.contentType, "attempts", attempts, "error", cause)
+	s.count(DeadLettered, sub.contentType, len(records))
+
+	body := s.obituary(p.Header, records, attempts, fmt.Sprint(cause))
+	if p.Message != nil && p.Token == 0 && len(body) > s.cluster.MaxMessage() {
+		body = p.Message.Body // whole, but without a reason
+	}
+	dest := outbox.Dest{ContentType: DeadLetters(s.Name, sub.contentType)}
+	s.republish(s.timeout.Limit(sub.ctx, time.Now()), dest, body, time.Time{}, p, len(records))
+}
+
+// obituary returns records as a bundle of dead letters.
+func (s *Service) obituary(h wire.Header, records [][]byte, attempts int, reason string) []byte {
+	b := wire.Bundle{Records: records, Header: wire.Header{
+		Scope: h.Scope, Token: h.Token, Name: h.Name, ID: h.ID, ContentType: h.ContentType, Failures: attempts,
+	}}
+	room := min(s.cluster.MaxMessage()-len(b.Encode())-wire.Headroom/4, maxReason)
+	b.Reason = cmp.Or(strings.ToValidUTF8(reason[:min(len(reason), max(room, 0))], ""), "unknown")
+	return b.Encode()
+}
+
+// orphan disposes of records that were for this instance alone, and whose
+// handler is gone. Direct events, and events that have failed, become dead
+// letters. Requests do not, since their callers learn of the loss, nor do
+// multicast events, which are for live subscribers only.
+func (s *Service) orphan(h *wire.Header, records [][]byte, l wait.Limit) {
+	if h.Scope != wire.ToInstance && h.Attempts == 0 {
+		return
+	}
+	events := slices.DeleteFunc(slices.Clone(records), func(record []byte) bool {
+		var e wire.Envelope
+		return e.Decode(record) == nil && e.Ask != 0
+	})
+	if len(events) == 0 {
+		return
+	}
+	s.count(DeadLettered, h.ContentType, len(events))
+	body := s.obituary(*h, events, h.Attempts, who(s.Name, s.ID)+" stopped handling the content type")
+	_, err := s.outbox.AddWhole(l, outbox.Dest{ContentType: DeadLetters(s.Name, h.ContentType)}, body, time.Time{}, outbox.Notice{})
+	s.log.Error("colony: messages for this instance outlived their handler, and go to the dead letters",
+		"content_type", h.ContentType, "count", len(events), "error", err)
+}
+
+// explainDeath completes a message that was read from the dead letters.
+func (m *Message) explainDeath(h *wire.Header) {
+	m.Attempt = h.Attempts + 1
+	if h.Reason == "" {
+		return
+	}
+	if m.Header == nil {
+		m.Header = map[string]string{}
+	}
+	m.Header[HeaderReason], m.Header[HeaderAttempts] = h.Reason, strconv.Itoa(h.Failures)
+}

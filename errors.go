@@ -1,0 +1,106 @@
+package colony
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"runtime/debug"
+
+	"github.com/colonymq/colony/internal/broker"
+)
+
+// Errors that methods wrap. Test for them with errors.Is.
+var (
+	// ErrNoResponders means that no live instance would get the message. It was
+	// not published, so nothing ran.
+	ErrNoResponders = errors.New("no live instance handles it")
+	// ErrResponderLost means that a responder died or left, or that some of its
+	// responses were lost. It may have done the work.
+	ErrResponderLost = errors.New("responder lost")
+	// ErrTooLarge means that a message or response exceeds nsqd's
+	// --max-msg-size, or that a value cannot fit in the cache.
+	ErrTooLarge = broker.ErrTooLarge
+	// ErrClosed means that the service has been shut down.
+	ErrClosed = broker.ErrClosed
+)
+
+var (
+	errNoContentType = errors.New("the content type is empty")
+	errNilHandler    = errors.New("the handler is nil")
+)
+
+// The codes that colony itself gives to an Error.
+const (
+	codePanic      = "panic"
+	codeTooLarge   = "too_large"
+	codeBadRequest = "bad_request"
+)
+
+// An Error is a responder's failure as its caller sees it; errors.As finds it.
+// A handler that returns one, even wrapped, chooses both fields. Any other
+// error arrives as its text with an empty Code. colony's own codes are "panic",
+// "too_large" and, from [JSON], "bad_request".
+type Error struct{ Code, Text string }
+
+func (e *Error) Error() string {
+	switch {
+	case e == nil:
+		return "a nil *colony.Error"
+	case e.Code == "" || e.Text == "":
+		return e.Code + e.Text
+	}
+	return e.Code + ": " + e.Text
+}
+
+// Is makes a response that was too large match [ErrTooLarge] at the caller.
+func (e *Error) Is(target error) bool {
+	return target == ErrTooLarge && e != nil && e.Code == codeTooLarge
+}
+
+// remote returns the form in which an error crosses the wire.
+func remote(err error) *Error {
+	if e, ok := errors.AsType[*Error](err); ok && e != nil {
+		return e
+	}
+	if errors.Is(err, ErrTooLarge) {
+		return &Error{codeTooLarge, err.Error()}
+	}
+	return &Error{Text: fmt.Sprint(err)} // fmt survives an Error method that panics
+}
+
+// Permanent marks a handler's error as one that a retry cannot cure: the event
+// becomes a dead letter at once. Permanent(nil) is nil.
+func Permanent(err error) error {
+	if err == nil {
+		return nil
+	}
+	return permanentError{err}
+}
+
+type permanentError struct{ error }
+
+func (e permanentError) Unwrap() error { return e.error }
+
+func isPermanent(err error) bool { return errors.As(err, new(permanentError)) }
+
+// recovered, when deferred, turns a panic in users' code into an error.
+func (s *Service) recovered(err *error) {
+	if v := recover(); v != nil {
+		*err = &Error{codePanic, fmt.Sprint(v)}
+		s.log.Error("colony: a handler panicked", "panic", fmt.Sprint(v), "stack", string(debug.Stack()))
+	}
+}
+
+// failure gives an error the form in which methods return it. A timeout gains
+// the reason why NSQ is out of reach, if it is.
+func (s *Service) failure(verb, subject string, err error) error {
+	if err == nil {
+		return nil
+	}
+	if err == context.DeadlineExceeded && s.invalid == nil { //nolint:errorlint // a wrapped one has its reason already
+		if cause := s.roster.Err(); cause != nil {
+			err = fmt.Errorf("%w: %w", err, cause)
+		}
+	}
+	return fmt.Errorf("colony: %s %.200q: %w", verb, subject, err)
+}

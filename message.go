@@ -1,0 +1,156 @@
+package colony
+
+import (
+	"errors"
+	"fmt"
+	"strconv"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/colonymq/colony/internal/names"
+	"github.com/colonymq/colony/internal/wire"
+)
+
+// A Message is an event, a request or a response. To send one, only ContentType
+// must be set. colony copies what it sends, and a receiver owns what it gets.
+type Message struct {
+	// FromName is the sending service. It is empty for a plain NSQ message.
+	FromName string
+	Payload  []byte
+	// Time is when the message was made.
+	Time time.Time
+	// ContentType decides who gets the message.
+	ContentType string
+	// MessageID is unique across restarts and stays the same across retries. A
+	// sender may set its own. A response carries that of its request.
+	MessageID string
+	// Topic is the NSQ topic on which the message travels, and ResponseTopic the
+	// one on which its sender gets responses. Setting them has no effect.
+	Topic         string
+	ResponseTopic string
+
+	// FromID is the sending instance.
+	FromID string
+	// ToName narrows the message to one service and, with it, ToID to one
+	// instance of that service.
+	ToName, ToID string
+	Header       map[string]string
+	// NotBefore delays delivery until the receiver's clock shows that time.
+	NotBefore time.Time
+	// Attempt is 1 on the first delivery.
+	Attempt int
+
+	// CacheKey and CacheTTL make a request a cached query: for CacheTTL, the
+	// answering service gives its first successful response to every request
+	// with this content type and key, from any caller, without running the
+	// handler. The key must contain all that the answer depends on, such as the
+	// user.
+	CacheKey string
+	CacheTTL time.Duration
+	// CacheHit says that a response came from the cache.
+	CacheHit bool
+
+	// Err says, on a response, why the responder failed or that it was lost.
+	Err error
+
+	asked   *reply // of a received request: where its responses go
+	answers *reply // of a message made by NewResponse
+}
+
+// NewMessage returns a message from this instance, with a new MessageID.
+func (s *Service) NewMessage(contentType string, payload []byte) Message {
+	return Message{
+		FromName: s.Name, FromID: s.ID,
+		Payload: payload, Time: time.Now(), ContentType: contentType, MessageID: s.labels.newID(),
+		Topic: s.labels.topic(contentType), ResponseTopic: s.labels.inbox,
+	}
+}
+
+// NewResponse returns a response to m, which reaches only the instance that
+// sent m, whatever the content type. Send it like any other message. If m was
+// not a request, sending the response does nothing.
+func (s *Service) NewResponse(m Message, contentType string, payload []byte) Message {
+	answers := m.asked
+	if answers == nil {
+		answers = new(reply)
+	}
+	return Message{
+		FromName: s.Name, FromID: s.ID,
+		Payload: payload, Time: time.Now(), ContentType: contentType, MessageID: m.MessageID,
+		Topic: m.ResponseTopic, ResponseTopic: s.labels.inbox,
+		answers: answers,
+	}
+}
+
+// check finds the mistakes that make a message unfit to send.
+func (m *Message) check() error {
+	switch {
+	case m.ContentType == "":
+		return errNoContentType
+	case m.answers != nil && !m.NotBefore.IsZero():
+		return errors.New("a response cannot have NotBefore")
+	case m.answers == nil && m.ToID != "" && m.ToName == "":
+		return fmt.Errorf("ToID %q needs ToName, since IDs are unique only within a service", m.ToID)
+	}
+	return nil
+}
+
+// envelope returns what travels of a message, with ID and time filled in.
+func (s *Service) envelope(m *Message) wire.Envelope {
+	e := wire.Envelope{ID: m.MessageID, Time: wire.Nanos(m.Time), Header: m.Header, Payload: m.Payload}
+	if e.ID == "" {
+		e.ID = s.labels.newID()
+	}
+	if e.Time == 0 {
+		e.Time = time.Now().UnixNano()
+	}
+	if !m.NotBefore.IsZero() {
+		e.NotBefore = wire.Nanos(m.NotBefore)
+	}
+	return e
+}
+
+// fill sets the fields that events, requests and responses have in common. The
+// payload is copied: a retry needs the original, and a payload that is kept
+// must not keep its whole bundle alive.
+func (m *Message) fill(h *wire.Header, e *wire.Envelope) {
+	payload := make([]byte, len(e.Payload))
+	copy(payload, e.Payload)
+	m.FromName, m.FromID, m.Payload = h.Name, h.ID, payload
+	m.Time, m.MessageID, m.Header = wire.Time(e.Time), e.ID, e.Header
+}
+
+// labels makes the names that each message carries.
+type labels struct {
+	space    names.Space
+	inbox    string
+	idPrefix string
+	ids      atomic.Uint64
+	topics   sync.Map // content type → topic
+	cached   atomic.Int64
+}
+
+func (l *labels) init(space names.Space, token uint64) {
+	l.space, l.inbox, l.idPrefix = space, names.Inbox(token), strconv.FormatUint(token, 36)+"-"
+}
+
+func (l *labels) newID() string {
+	var buf [32]byte
+	return string(strconv.AppendUint(append(buf[:0], l.idPrefix...), l.ids.Add(1), 36))
+}
+
+func (l *labels) topic(contentType string) string {
+	if topic, ok := l.topics.Load(contentType); ok {
+		return topic.(string)
+	}
+	if contentType == "" {
+		return ""
+	}
+	if l.cached.Add(1)%4096 == 0 {
+		l.topics.Clear() // a program may make up content types without end
+	}
+	topic := l.space.Topic(contentType)
+	l.topics.Store(contentType, topic)
+	return topic
+}

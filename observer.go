@@ -1,0 +1,83 @@
+package colony
+
+import (
+	"context"
+	"slices"
+)
+
+// An Observer watches a service, for traces and metrics. Its methods are called
+// from many goroutines, and must not block.
+type Observer interface {
+	// Begin is called when an operation on a message starts. It returns the
+	// context and the header with which to go on, and a function to be called
+	// with the outcome. It must not change the header that it was given.
+	// Responses are part of their request's operation.
+	Begin(ctx context.Context, a Activity) (next context.Context, header map[string]string, end func(error))
+	// Count adds n to a counter. The content type is empty for the shared cache.
+	Count(service string, c Counter, contentType string, n int)
+}
+
+// An Activity is one operation of a service on one message.
+type Activity struct {
+	Service   string
+	Operation Operation
+	Message   Message
+}
+
+// An Operation is what a service does with a message.
+type Operation string
+
+// The operations.
+const (
+	Publishing Operation = "publish" // until nsqd has accepted the event
+	Calling    Operation = "call"    // until Call returns
+	Gathering  Operation = "gather"  // until the loop ends
+	Requesting Operation = "request" // until nsqd has accepted the request
+	Handling   Operation = "handle"  // while a Func runs
+	Consuming  Operation = "consume" // until a Handler has taken the message
+)
+
+// A Counter is something that happens to a service now and then.
+type Counter string
+
+// The counters.
+const (
+	Retried      Counter = "retried"       // events scheduled for another attempt
+	DeadLettered Counter = "dead_lettered" // messages given up
+	Dropped      Counter = "dropped"       // NSQ messages, each perhaps a bundle, that a multicast handler missed
+	CacheHits    Counter = "cache_hits"    // of Get, Fetch and cached queries
+	CacheMisses  Counter = "cache_misses"
+)
+
+func (s *Service) activity(op Operation, m Message) Activity { return Activity{s.Name, op, m} }
+
+func (s *Service) count(c Counter, contentType string, n int) {
+	if s.observer != nil {
+		s.observer.Count(s.Name, c, contentType, n)
+	}
+}
+
+func (s *Service) countLookup(contentType string, hit bool) {
+	if hit {
+		s.count(CacheHits, contentType, 1)
+	} else {
+		s.count(CacheMisses, contentType, 1)
+	}
+}
+
+func (s *Service) publishObserved(ctx context.Context, ms []Message) error {
+	observed := slices.Clone(ms)
+	ends := make([]func(error), 0, len(ms))
+	for i, m := range observed {
+		if m.answers == nil {
+			var end func(error)
+			_, observed[i].Header, end = s.observer.Begin(ctx, s.activity(Publishing, m))
+			ends = append(ends, end)
+		}
+	}
+	err := s.publish(ctx, observed)
+	for _, end := range ends {
+		end(err)
+	}
+	return err
+}

@@ -1,0 +1,151 @@
+package colony
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/colonymq/colony/internal/outbox"
+	"github.com/colonymq/colony/internal/roster"
+	"github.com/colonymq/colony/internal/wait"
+	"github.com/colonymq/colony/internal/wire"
+)
+
+// Emit is [Service.Publish] for one message, without a context.
+func (s *Service) Emit(m Message) error { return s.Publish(context.Background(), m) }
+
+// Publish sends events, or responses made by [Service.NewResponse]. A nil error
+// means that an nsqd has accepted every one, so the program may exit. After an
+// error, some may have been sent.
+//
+// Each service that has ever subscribed to the content type gets the event at
+// least once, even if it is down now; with [Broadcast], each live replica does.
+// A message for an instance that is not there fails with [ErrNoResponders].
+// Order is not promised between events, but is between responses.
+//
+// Publish waits while nsqd, or the reader of the responses, is behind.
+func (s *Service) Publish(ctx context.Context, ms ...Message) error {
+	for i := range ms {
+		if err := ms[i].check(); err != nil {
+			return s.failure("publish", ms[i].ContentType, err)
+		}
+	}
+	if s.observer != nil {
+		return s.publishObserved(ctx, ms)
+	}
+	return s.publish(ctx, ms)
+}
+
+func (s *Service) publish(ctx context.Context, ms []Message) error {
+	if len(ms) == 0 {
+		return nil
+	}
+	l, err := s.ready(ctx)
+	if err != nil {
+		return s.failure("publish", ms[0].ContentType, err)
+	}
+
+	type pending struct {
+		batch *outbox.Batch
+		first int // its first message
+	}
+	sent := make([]pending, 0, 4)
+	for i := range ms {
+		e := s.envelope(&ms[i])
+		batch, err := s.send(l, &ms[i], &e, outbox.Notice{})
+		if err != nil {
+			return s.failure("publish", ms[i].ContentType, err)
+		}
+		if batch != nil && (len(sent) == 0 || sent[len(sent)-1].batch != batch) {
+			sent = append(sent, pending{batch, i})
+		}
+	}
+	for _, p := range sent {
+		if err := ms[p.first].outcome(p.batch.Wait(l)); err != nil {
+			return s.failure("publish", ms[p.first].ContentType, err)
+		}
+	}
+	return nil
+}
+
+// send queues the envelope of a message. The batch is nil for a response that
+// nobody wants.
+func (s *Service) send(l wait.Limit, m *Message, e *wire.Envelope, n outbox.Notice) (*outbox.Batch, error) {
+	if m.answers != nil {
+		e.ContentType = m.ContentType
+		return m.answers.send(l, e, n)
+	}
+	dest := outbox.Dest{ContentType: m.ContentType, Service: m.ToName}
+	if m.ToID != "" {
+		to, _, err := m.addressee(s.roster.View())
+		if err != nil {
+			return nil, err
+		}
+		dest.Instance = to.Token
+	}
+	return s.outbox.Add(l, dest, e, n)
+}
+
+// addressee returns the instance that a direct message is for.
+func (m *Message) addressee(v *roster.View) (*roster.Member, wire.Sub, error) {
+	to := v.Instance(m.ToName, m.ToID)
+	if to == nil {
+		return nil, wire.Sub{}, fmt.Errorf("%w: %q has no instance %q", ErrNoResponders, m.ToName, m.ToID)
+	}
+	sub, ok := to.Sub(m.ContentType)
+	if !ok {
+		return nil, sub, fmt.Errorf("%w: instance %q of %q has no handler for it", ErrNoResponders, m.ToID, m.ToName)
+	}
+	return to, sub, nil
+}
+
+// outcome translates the result of a message's batch for its sender.
+func (m *Message) outcome(err error) error {
+	switch {
+	case err == nil || !errors.Is(err, roster.ErrGone):
+		return err
+	case m.answers != nil:
+		return nil
+	}
+	return fmt.Errorf("%w: instance %q of %q is gone", ErrNoResponders, m.ToID, m.ToName)
+}
+
+// PublishBare sends each payload as one plain NSQ message, for consumers that
+// do not use colony. colony's own consumers get it too, without sender or
+// header. The guarantee is that of [Service.Publish]. A payload must not be
+// empty, which NSQ forbids.
+func (s *Service) PublishBare(ctx context.Context, contentType string, payloads ...[]byte) error {
+	return s.failure("publish", contentType, s.publishBare(ctx, contentType, payloads))
+}
+
+func (s *Service) publishBare(ctx context.Context, contentType string, payloads [][]byte) error {
+	if contentType == "" {
+		return errNoContentType
+	}
+	for _, payload := range payloads {
+		if len(payload) == 0 {
+			return errors.New("NSQ does not accept an empty bare payload")
+		}
+		if wire.IsBundle(payload) {
+			return errors.New("a bare payload cannot start with the four bytes that mark colony's own messages")
+		}
+	}
+	l, err := s.ready(ctx)
+	if err != nil {
+		return err
+	}
+	batches := make([]*outbox.Batch, len(payloads))
+	for i, payload := range payloads {
+		body := append([]byte(nil), payload...) // the outbox may hold it after ctx has ended
+		if batches[i], err = s.outbox.AddWhole(l, outbox.Dest{ContentType: contentType}, body, time.Time{}, outbox.Notice{}); err != nil {
+			return err
+		}
+	}
+	for _, batch := range batches {
+		if err := batch.Wait(l); err != nil {
+			return err
+		}
+	}
+	return nil
+}

@@ -1,0 +1,144 @@
+package colony
+
+import (
+	"errors"
+	"fmt"
+	"strconv"
+	"time"
+
+	"github.com/nsqio/go-nsq"
+
+	"github.com/colonymq/colony/internal/broker"
+	"github.com/colonymq/colony/internal/intake"
+	"github.com/colonymq/colony/internal/names"
+	"github.com/colonymq/colony/internal/wire"
+)
+
+// laterDelay is how long a bundle from a later release waits before it is
+// offered again, perhaps to a replica that can read it.
+const laterDelay = 5 * time.Second
+
+// A request is the state of one that is being handled, in one allocation.
+type request struct {
+	reply
+	ctx     requestContext
+	expires int64 // the caller's deadline in Unix nanoseconds, or 0
+}
+
+// receiver returns the function that takes NSQ messages from one topic.
+func (sub *subscription) receiver(topic string) func(*broker.Link, *nsq.Message) {
+	return func(link *broker.Link, m *nsq.Message) {
+		p := &intake.Parcel{Link: link, Message: m, Via: link.Node, Topic: topic, Size: len(m.Body)}
+		if !wire.IsBundle(m.Body) {
+			p.Bundle = plain(m)
+			sub.put(p)
+			return
+		}
+
+		var err error
+		if p.Bundle, err = wire.Decode(m.Body); err == nil && p.Kind != wire.Messages {
+			err = fmt.Errorf("%w: kind %d does not belong on this topic", wire.ErrCorrupt, p.Kind)
+		}
+		switch {
+		case errors.Is(err, wire.ErrLater):
+			if !sub.sawLater.Swap(true) {
+				sub.s.log.Warn("colony: leaving messages in NSQ for a later release", "content_type", sub.contentType, "error", err)
+			}
+			m.RequeueWithoutBackoff(laterDelay)
+		case err != nil && sub.deadLetters:
+			p.Bundle = plain(m) // it was too large to be wrapped
+			sub.put(p)
+		case err != nil:
+			p.Bundle = plain(m)
+			sub.queue.Divert(p, func(records [][]byte) { sub.deadLetter(p, records, attempt(p), err) })
+		case p.Requeued && sub.broadcast:
+			m.Finish() // it is for the service's unicast replicas
+		default:
+			sub.put(p)
+		}
+	}
+}
+
+// plain makes a bundle of an NSQ message that is not one.
+func plain(m *nsq.Message) wire.Bundle {
+	// nsqd's IDs alone can repeat between nodes.
+	e := wire.Envelope{ID: string(m.ID[:]) + "-" + strconv.FormatInt(m.Timestamp, 36), Time: m.Timestamp, Payload: m.Body}
+	return wire.Bundle{Records: [][]byte{e.Record()}}
+}
+
+// put queues a parcel, unless it is early or has been seen at too many deaths.
+func (sub *subscription) put(p *intake.Parcel) {
+	if p.Arrived = time.Now(); p.Token != 0 {
+		p.ResponseTopic = names.Inbox(p.Token)
+	}
+	switch {
+	case len(p.Records) == 0:
+		if p.Message != nil {
+			p.Message.Finish()
+		}
+	case p.Due > p.Arrived.UnixNano():
+		// nsqd caps a delay at an hour, and forgets it when it restarts.
+		sub.queue.Divert(p, func(records [][]byte) { sub.requeue(p, sub.again(p), records, len(records)) })
+	case sub.isKiller(p):
+		sub.queue.Divert(p, func(records [][]byte) { sub.deadLetter(p, records, attempt(p)-1, errKiller) })
+	case sub.isSuspect(p):
+		sub.queue.Divert(p, func(records [][]byte) { sub.split(p, records) })
+	default:
+		sub.queue.Put(p)
+	}
+}
+
+// work turns a job into a Message, and gives that to the handler.
+func (sub *subscription) work(job intake.Job) {
+	var e wire.Envelope
+	if err := e.Decode(job.Record()); err != nil {
+		if job.Claim() {
+			sub.deadLetter(job.Parcel, [][]byte{(&wire.Envelope{Payload: job.Record()}).Record()}, attempt(job.Parcel), err)
+		}
+		return
+	}
+
+	var req *request
+	if e.Ask != 0 && !sub.deadLetters {
+		req = &request{expires: e.Deadline}
+		req.init(sub.s, &job.Header, job.Via, e.Ask, !sub.broadcast && job.Scope != wire.ToInstance, sub.reader != nil)
+		req.ctx.deadline = wire.Time(e.Deadline)
+		if e.CacheKey != "" && !sub.query(job, &e, req) {
+			return
+		}
+		if e.Deadline != 0 && time.Now().UnixNano() >= e.Deadline {
+			req.end(nil)
+			job.Finish()
+			return
+		}
+	}
+
+	m := Message{
+		ContentType: sub.contentType, Topic: job.Topic, ResponseTopic: job.ResponseTopic,
+		NotBefore: wire.Time(e.NotBefore), CacheKey: e.CacheKey, CacheTTL: time.Duration(e.CacheTTL),
+	}
+	m.fill(&job.Header, &e)
+	if sub.deadLetters {
+		m.explainDeath(&job.Header)
+	} else {
+		sub.address(&m, job.Parcel)
+	}
+	if req != nil {
+		m.asked = &req.reply
+	}
+	if sub.reader != nil {
+		sub.reader.offer(sub, job, &m, req)
+	} else {
+		sub.handle(job, &m, req)
+	}
+}
+
+func (sub *subscription) address(m *Message, p *intake.Parcel) {
+	m.Attempt = attempt(p)
+	if p.Scope != wire.ToAll {
+		m.ToName = sub.s.Name
+	}
+	if p.Scope == wire.ToInstance {
+		m.ToID = sub.s.ID
+	}
+}

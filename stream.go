@@ -1,0 +1,229 @@
+package colony
+
+import (
+	"fmt"
+	"time"
+
+	"github.com/colonymq/colony/internal/roster"
+	"github.com/colonymq/colony/internal/wait"
+	"github.com/colonymq/colony/internal/wire"
+)
+
+// gapTimeout is how long a missing response may take once a later one is here.
+// It covers a publisher's failover to another nsqd.
+const gapTimeout = 5 * time.Second
+
+// A stream collects the responses to one request, for one reader. Its shard's
+// lock guards it.
+type stream struct {
+	shard       *shard
+	id          uint64
+	contentType string
+	messageID   string
+	patient     bool // it is a Request's, which has no deadline
+	age         int  // in sweeps
+	bell        wait.Bell
+
+	sources []source
+	items   []item // in the order in which they are to be read
+	head    int    // the first unread item
+	over    bool   // nothing more will be added
+	err     error  // what the reader gets after the items
+}
+
+// A source is one responder: an instance or, if shared, a service.
+type source struct {
+	name, id string
+	token    uint64 // of a shared source: 0 until one of its replicas answers
+	shared   bool
+	endless  bool
+	done     bool
+
+	next     uint64          // the Seq that is due
+	early    map[uint64]item // replies that overtook it
+	gapSince time.Time
+	unread   int // in units of credit
+}
+
+// An item is one reply.
+type item struct {
+	Message
+	step   wire.Step
+	worth  worth
+	source int
+	credit int    // what it cost the responder
+	pause  uint64 // of a Pause: the ID to answer
+}
+
+// worth orders what Call may return.
+type worth int
+
+const (
+	worthless worth = iota
+	emptyReturn
+	loss
+	failure
+	answer
+)
+
+// expect adds a source for each responder that will get m.
+func (st *stream) expect(v *roster.View, m *Message) error {
+	switch {
+	case m.answers != nil && m.answers.s == nil:
+		// The response to an event goes nowhere, so nothing can come back.
+		st.over = true
+	case m.answers != nil:
+		st.sources = append(st.sources, source{name: m.answers.name, id: m.answers.id, token: m.answers.to.Instance, endless: true})
+	case m.ToID != "":
+		to, sub, err := m.addressee(v)
+		if err != nil {
+			return err
+		}
+		st.sources = append(st.sources, source{name: to.Name, id: to.ID, token: to.Token, endless: sub.Endless})
+	default:
+		for _, c := range v.Consumers(m.ContentType) {
+			switch first := c.Members[0]; {
+			case m.ToName != "" && m.ToName != first.Name:
+			case c.Shared:
+				st.sources = append(st.sources, source{name: first.Name, shared: true, endless: c.Endless})
+			default:
+				st.sources = append(st.sources, source{name: first.Name, id: first.ID, token: first.Token, endless: c.Endless})
+			}
+		}
+	}
+	switch {
+	case len(st.sources) > 0 || st.patient:
+		return nil
+	case m.ToName != "":
+		return fmt.Errorf("%w in service %q", ErrNoResponders, m.ToName)
+	}
+	return ErrNoResponders
+}
+
+// sourceOf returns the index of a reply's source, or -1 if the reply is not
+// wanted. A responder that came after the request is added.
+func (st *stream) sourceOf(h *wire.Header, e *wire.Envelope) int {
+	i := 0
+	for ; i < len(st.sources); i++ {
+		if src := &st.sources[i]; src.shared == e.Shared && (src.token == h.Token || src.shared && src.name == h.Name) {
+			break
+		}
+	}
+	if i == len(st.sources) {
+		st.sources = append(st.sources, source{name: h.Name, shared: e.Shared})
+	}
+	src := &st.sources[i]
+	if src.token == 0 {
+		src.token, src.id = h.Token, h.ID
+	}
+	// If a request ran twice, the replica that answered first has the word.
+	if st.over || src.done || src.token != h.Token {
+		return -1
+	}
+	src.endless = e.Endless
+	return i
+}
+
+// add puts a reply in its place. It reports false for one that came before.
+func (st *stream) add(seq uint64, it *item) bool {
+	src := &st.sources[it.source]
+	switch {
+	case seq < src.next:
+		return false
+	case seq > src.next:
+		if src.early == nil {
+			src.early = map[uint64]item{}
+		}
+		if len(src.early) == 0 {
+			src.gapSince = time.Now()
+		}
+		src.early[seq] = *it
+		return true
+	}
+	for st.accept(src, it); len(src.early) > 0 && !src.done; {
+		later, ok := src.early[src.next]
+		if src.gapSince = time.Now(); !ok {
+			break
+		}
+		delete(src.early, src.next)
+		st.accept(src, &later)
+	}
+	st.bell.Ring()
+	return true
+}
+
+func (st *stream) accept(src *source, it *item) {
+	src.next++
+	src.unread += it.credit
+	if it.step != wire.Done {
+		st.items = append(st.items, *it)
+	}
+	if it.step != wire.Pause && (it.step != wire.More || src.endless && !st.patient) {
+		st.finish(src)
+	}
+}
+
+func (st *stream) finish(src *source) {
+	src.done, src.early = true, nil
+	for i := range st.sources {
+		if !st.sources[i].done {
+			return
+		}
+	}
+	st.over = true
+}
+
+// lose ends a source with ErrResponderLost.
+func (st *stream) lose(i int, why string) {
+	src := &st.sources[i]
+	m := Message{FromName: src.name, FromID: src.id, ContentType: st.contentType, MessageID: st.messageID, Time: time.Now()}
+	m.Err = fmt.Errorf("%w: %s %s", ErrResponderLost, who(src.name, src.id), why)
+	st.items = append(st.items, item{Message: m, step: wire.Failed, worth: loss, source: i})
+	st.finish(src)
+	st.bell.Ring()
+}
+
+// sweep ends the sources that will never finish.
+func (st *stream) sweep(v *roster.View, saidGoodbye func(token uint64) bool, now time.Time) {
+	for i := 0; i < len(st.sources) && !st.over; i++ {
+		switch src := &st.sources[i]; {
+		case src.done:
+		case len(src.early) > 0 && now.Sub(src.gapSince) > gapTimeout:
+			st.lose(i, "sent a response that never arrived")
+		case src.token == 0:
+			// The request waits in the service's channel. Without a deadline it
+			// can wait for a replica that has yet to start.
+			if !st.patient && !v.MayAnswer(src.name, st.contentType) {
+				st.lose(i, "has no replica left")
+			}
+		case v.Knows(src.token):
+		case !saidGoodbye(src.token):
+			st.lose(i, "died")
+		case src.next == 0 && len(st.sources) > 1, src.next > 0 && src.endless:
+			// It left before the request reached it, or after it had answered.
+			st.finish(src)
+			st.bell.Ring()
+		default:
+			st.lose(i, "left before it had finished")
+		}
+	}
+}
+
+// giveUp ends a patient stream that has been silent too long.
+func (st *stream) giveUp(silence time.Duration) {
+	st.shard.mu.Lock()
+	defer st.shard.mu.Unlock()
+	for i, src := range st.sources {
+		if !src.done && (!src.endless || len(src.early) > 0) {
+			st.lose(i, fmt.Sprintf("had not finished after %v of silence", silence))
+		}
+	}
+	st.over = true
+}
+
+func who(name, id string) string {
+	if id == "" {
+		return fmt.Sprintf("service %q", name)
+	}
+	return fmt.Sprintf("instance %q of %q", id, name)
+}
