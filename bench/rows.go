@@ -1,0 +1,94 @@
+package main
+
+// A row is one job, done by colony and by a peer.
+type row struct {
+	name, title  string
+	work         work
+	colony, peer side
+	against      string // the peer's name
+	slow         bool   // takes seconds whatever -time says, so it runs three rounds at most
+
+	target    float64 // the least ratio to the peer; for a cost, the most that it may be; 0 for none
+	tail      bool    // the target also asks for a p99 no worse than the peer's
+	maxAllocs float64 // per operation, over both ends; 0 for no aim
+	unit      string  // of a cost, which has no peer
+}
+
+// work is what both sides of a row are asked to do. The zero value is one caller and 128 bytes.
+type work struct {
+	callers int // goroutines that call or publish
+	size    int // of a payload, in bytes
+	ahead   int // events that may be published but not yet handled; a power of two
+
+	variation
+}
+
+// A variation is a departure from the plain path.
+type variation struct {
+	nodes   int  // nsqd in the cluster
+	types   int  // content types, used in turn
+	tls     bool // between the services and nsqd
+	direct  bool // addressed to one instance
+	headers bool
+	json    bool
+	retries bool // one event in a hundred fails once
+	apart   bool // the responder has its own process
+}
+
+const KiB, MiB = 1 << 10, 1 << 20
+
+func (w work) withDefaults() work {
+	if w.size == 0 {
+		w.size = 128
+	}
+	if w.ahead == 0 {
+		w.ahead = min(1<<15, 16*MiB/w.size)
+	}
+	w.callers, w.nodes, w.types = max(w.callers, 1), max(w.nodes, 1), max(w.types, 1)
+	return w
+}
+
+const (
+	microName     = "NATS micro"
+	jetStreamName = "JetStream, async publish"
+	scatterName   = "NATS scatter-gather"
+	kvGetName     = "NATS KV Get"
+)
+
+var headline = []row{
+	{name: "call/256", title: "Call, 256 callers", work: work{callers: 256},
+		colony: colonyCall, peer: microCall, against: microName, target: 2, tail: true, maxAllocs: 10},
+	{name: "call/1024", title: "Call, 1,024 callers", work: work{callers: 1024},
+		colony: colonyCall, peer: microCall, against: microName, target: 2, tail: true, maxAllocs: 10},
+	{name: "call/16", title: "Call, 16 callers", work: work{callers: 16},
+		colony: colonyCall, peer: microCall, against: microName, target: 1, maxAllocs: 10},
+	{name: "call/1", title: "Call, one caller",
+		colony: colonyCall, peer: microCall, against: microName, target: 0.9, maxAllocs: 10},
+	{name: "call/16KiB", title: "Call, 16 KiB, 256 callers", work: work{callers: 256, size: 16 * KiB},
+		colony: colonyCall, peer: microCall, against: microName, target: 1, maxAllocs: 10},
+	{name: "call/go-nsq", title: "Call, 256 callers", work: work{callers: 256},
+		colony: colonyCall, peer: goNSQCall, against: "request/reply on go-nsq", target: 10, maxAllocs: 10},
+
+	{name: "events/jetstream", title: "Events, Publish to Handle",
+		colony: colonyPublish, peer: jetStreamAsync, against: jetStreamName, target: 10, maxAllocs: 3},
+	{name: "events/core", title: "Events, Publish to Handle",
+		colony: colonyPublish, peer: natsPublish, against: "NATS core, no acks", target: 1, maxAllocs: 3},
+	{name: "events/emit-256", title: "Events, 256 Emit to Consume", work: work{callers: 256},
+		colony: colonyEmit, peer: jetStreamSync, against: "JetStream, sync publish", target: 3, maxAllocs: 3},
+	{name: "events/emit-1", title: "Events, one Emit to Consume",
+		colony: colonyEmit, peer: goNSQPublish, against: "go-nsq Publish", target: 1, maxAllocs: 3},
+	{name: "events/16KiB", title: "Events, 16 KiB", work: work{size: 16 * KiB},
+		colony: colonyPublish, peer: jetStreamAsync, against: jetStreamName, target: 1.5, maxAllocs: 3},
+
+	{name: "scatter/gather", title: "Gather, 3 replicas, 256 callers", work: work{callers: 256},
+		colony: colonyGather, peer: natsScatter, against: scatterName, target: 2},
+	{name: "scatter/request", title: "Request, 3 replicas, 256 callers", work: work{callers: 256},
+		colony: colonyRequest, peer: natsScatter, against: scatterName, target: 2},
+
+	{name: "cache/query", title: "Cached query hit, 256 callers", work: work{callers: 256},
+		colony: reads(colonyQueries), peer: reads(natsKV), against: kvGetName, target: 2},
+	{name: "cache/get", title: "Cache Get, one caller",
+		colony: reads(colonyCache), peer: reads(natsKV), against: kvGetName, target: 200},
+	{name: "cache/set", title: "Cache Set, 3 replicas, 256 callers", work: work{callers: 256},
+		colony: writes(colonyCache), peer: writes(natsKV), against: "NATS KV Put", target: 1.5},
+}
