@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"iter"
-	"time"
 
 	"github.com/colonymq/colony/internal/outbox"
 	"github.com/colonymq/colony/internal/wait"
@@ -92,80 +91,6 @@ func (s *Service) Gather(ctx context.Context, m Message) iter.Seq2[Message, erro
 		if err != nil {
 			failed = s.failure("gather", m.ContentType, err)
 			yield(Message{Err: failed}, failed)
-		}
-	}
-}
-
-// Request sends a request and returns once an nsqd has accepted it. h reads the
-// responses on a goroutine of its own; its error is logged. The request is
-// published whether or not anyone listens yet, and does not expire.
-//
-// If all responders use Handle, the channel closes when they have finished. One
-// that uses Consume may answer any number of times, so then it closes after
-// Config.Timeout of silence. A responder's failure or loss arrives as a Message
-// with Err set.
-//
-// A response may itself be sent with Request, to carry on a conversation.
-func (s *Service) Request(m Message, h Handler) (err error) {
-	if h == nil {
-		return s.failure("request", m.ContentType, errNilHandler)
-	}
-	if s.observer != nil {
-		var end func(error)
-		_, m.Header, end = s.observer.Begin(context.Background(), s.activity(Requesting, m))
-		defer func() { end(err) }()
-	}
-	st, l, batch, err := s.ask(context.Background(), &m, Requesting)
-	if err == nil && batch != nil {
-		if err = m.outcome(batch.Wait(l)); err != nil {
-			st.close()
-		}
-	}
-	if err != nil {
-		return s.failure("request", m.ContentType, err)
-	}
-
-	responses := make(chan Message)
-	ctx, stop := context.WithCancel(context.Background())
-	contentType, notBefore := m.ContentType, m.NotBefore
-	s.readers.Go(func() { s.relay(ctx, st, notBefore, responses) })
-	s.readers.Go(func() {
-		defer stop()
-		if err := s.read(h, responses); err != nil {
-			s.log.Error("colony: a response handler failed", "content_type", contentType, "error", err)
-		}
-	})
-	return nil
-}
-
-func (s *Service) read(h Handler, messages <-chan Message) (err error) {
-	defer s.recovered(&err)
-	return h(messages)
-}
-
-// relay feeds the channel of a Request until the stream or ctx ends.
-func (s *Service) relay(ctx context.Context, st *stream, notBefore time.Time, responses chan<- Message) {
-	defer close(responses)
-	defer st.close()
-	for {
-		var next item
-		now := time.Now()
-		more, err := st.next(s.timeout.Limit(ctx, now), &next)
-		switch {
-		case errors.Is(err, context.DeadlineExceeded) && now.Before(notBefore):
-			continue // silence counts from when the request is due
-		case errors.Is(err, context.DeadlineExceeded):
-			st.giveUp(s.timeout.Duration)
-			continue
-		case !more:
-			return
-		}
-		select {
-		case responses <- next.Message:
-		case <-ctx.Done():
-			return
-		case <-s.working.Done():
-			return
 		}
 	}
 }

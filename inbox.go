@@ -30,8 +30,10 @@ var errLater = errors.New("its handler is busy or not there")
 func (s *Service) openInbox() {
 	s.inbox = s.cluster.Subscribe(broker.Feed{
 		Topic: s.labels.inbox, Channel: names.Own(s.Name, s.token), Ready: 2048, Essential: true,
-		Receive: func(_ *broker.Link, m *nsq.Message) {
+		Receive: func(link *broker.Link, m *nsq.Message) {
 			switch err := s.HandleMessage(m); {
+			case err == nil && wire.KindOf(m.Body) == wire.Replies:
+				link.Recycle(m) // responses have been copied out
 			case errors.Is(err, errLater):
 				m.RequeueWithoutBackoff(directDelay)
 			case err != nil && !errors.Is(err, ErrClosed):

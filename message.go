@@ -132,12 +132,12 @@ type labels struct {
 }
 
 func (l *labels) init(space names.Space, token uint64) {
-	l.space, l.inbox, l.idPrefix = space, names.Inbox(token), strconv.FormatUint(token, 36)+"-"
+	l.space, l.inbox, l.idPrefix = space, names.Inbox(token), strconv.FormatUint(token, 32)+"-"
 }
 
 func (l *labels) newID() string {
 	var buf [32]byte
-	return string(strconv.AppendUint(append(buf[:0], l.idPrefix...), l.ids.Add(1), 36))
+	return string(strconv.AppendUint(append(buf[:0], l.idPrefix...), l.ids.Add(1), 32))
 }
 
 func (l *labels) topic(contentType string) string {

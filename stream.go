@@ -20,9 +20,10 @@ type stream struct {
 	id          uint64
 	contentType string
 	messageID   string
-	patient     bool // it is a Request's, which has no deadline
-	age         int  // in sweeps
-	bell        wait.Bell
+	swept       bool      // it has lived through a sweep
+	patient     bool      // it is a Request's, which has no deadline
+	channel     channel   // if so, how it is read; otherwise
+	bell        wait.Bell // what wakes its reader
 
 	sources []source
 	items   []item // in the order in which they are to be read
@@ -148,7 +149,7 @@ func (st *stream) add(seq uint64, it *item) bool {
 		delete(src.early, src.next)
 		st.accept(src, &later)
 	}
-	st.bell.Ring()
+	st.wake()
 	return true
 }
 
@@ -173,6 +174,45 @@ func (st *stream) finish(src *source) {
 	st.over = true
 }
 
+// end adds nothing more, and has err follow what is unread.
+func (st *stream) end(err error) {
+	if !st.over {
+		st.over, st.err = true, err
+		st.wake()
+	}
+}
+
+func (st *stream) wake() {
+	if st.patient {
+		st.push()
+	} else {
+		st.bell.Ring()
+	}
+}
+
+// pop takes the next unread item. Getting to a Pause gives its sender new credit.
+func (st *stream) pop(into *item) {
+	*into, st.items[st.head] = st.items[st.head], item{}
+	if st.head++; st.head == len(st.items) || st.head >= 2*window {
+		st.items, st.head = st.items[:copy(st.items, st.items[st.head:])], 0
+	}
+	src := &st.sources[into.source]
+	if src.unread -= into.credit; into.step == wire.Pause {
+		st.shard.all.s.grant(src.token, into.pause, wire.Resume, window-src.unread)
+	}
+}
+
+// discard drops what is unread, and tells paused responders to stop.
+func (st *stream) discard() {
+	for i := st.head; i < len(st.items); i++ {
+		if it := &st.items[i]; it.step == wire.Pause {
+			st.shard.all.s.grant(st.sources[it.source].token, it.pause, wire.Stop, 0)
+		}
+	}
+	clear(st.items)
+	st.items, st.head, st.over = st.items[:0], 0, true
+}
+
 // lose ends a source with ErrResponderLost.
 func (st *stream) lose(i int, why string) {
 	src := &st.sources[i]
@@ -180,7 +220,7 @@ func (st *stream) lose(i int, why string) {
 	m.Err = fmt.Errorf("%w: %s %s", ErrResponderLost, who(src.name, src.id), why)
 	st.items = append(st.items, item{Message: m, step: wire.Failed, worth: loss, source: i})
 	st.finish(src)
-	st.bell.Ring()
+	st.wake()
 }
 
 // sweep ends the sources that will never finish.
@@ -202,23 +242,11 @@ func (st *stream) sweep(v *roster.View, saidGoodbye func(token uint64) bool, now
 		case src.next == 0 && len(st.sources) > 1, src.next > 0 && src.endless:
 			// It left before the request reached it, or after it had answered.
 			st.finish(src)
-			st.bell.Ring()
+			st.wake()
 		default:
 			st.lose(i, "left before it had finished")
 		}
 	}
-}
-
-// giveUp ends a patient stream that has been silent too long.
-func (st *stream) giveUp(silence time.Duration) {
-	st.shard.mu.Lock()
-	defer st.shard.mu.Unlock()
-	for i, src := range st.sources {
-		if !src.done && (!src.endless || len(src.early) > 0) {
-			st.lose(i, fmt.Sprintf("had not finished after %v of silence", silence))
-		}
-	}
-	st.over = true
 }
 
 func who(name, id string) string {

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/colonymq/colony/internal/broker"
@@ -20,11 +21,14 @@ const sweepInterval = 250 * time.Millisecond
 
 // streams routes replies to the open requests of a service.
 type streams struct {
-	s        *Service
-	shards   [16]shard
-	pool     sync.Pool // of *stream
-	stop     context.CancelFunc
-	sweeping sync.WaitGroup
+	s      *Service
+	shards [16]shard
+	pool   sync.Pool // of *stream
+
+	unwatched atomic.Bool // the next stream to open must ring opened
+	opened    wait.Bell
+	stop      context.CancelFunc
+	sweeping  sync.WaitGroup
 }
 
 type shard struct {
@@ -40,11 +44,8 @@ func (ss *streams) start(s *Service) {
 	}
 	var ctx context.Context
 	ctx, ss.stop = context.WithCancel(context.Background())
-	ss.sweeping.Go(func() {
-		for wait.Sleep(ctx, sweepInterval, nil) {
-			ss.sweep()
-		}
-	})
+	ss.opened = wait.NewBell()
+	ss.sweeping.Go(func() { ss.watch(ctx) })
 }
 
 func (ss *streams) shard(id uint64) *shard { return &ss.shards[id%uint64(len(ss.shards))] }
@@ -66,54 +67,52 @@ func (ss *streams) open(m *Message, messageID string, patient bool) (*stream, er
 		return nil, ErrClosed
 	}
 	st.shard.open[st.id] = st
+	if ss.unwatched.Load() {
+		ss.opened.Ring()
+	}
+	if patient {
+		st.channel = channel{responses: make(chan Message, min(max(len(st.sources), 1), 16)), notBefore: m.NotBefore}
+		st.push()
+	}
 	return st, nil
 }
 
 // close makes later replies go unheard. The stream must not be used again.
 func (st *stream) close() {
-	all := st.shard.all
-	st.shard.mu.Lock()
-	delete(st.shard.open, st.id)
-	st.shard.mu.Unlock()
-	for _, it := range st.items[st.head:] {
-		if it.step == wire.Pause {
-			all.s.grant(st.sources[it.source].token, it.pause, wire.Stop, 0)
-		}
+	sh := st.shard
+	sh.mu.Lock()
+	defer sh.mu.Unlock()
+	delete(sh.open, st.id)
+	if st.discard(); st.channel.relaying != nil {
+		close(st.channel.relaying) // relay still has the stream, so it is not reused
+		return
 	}
-	clear(st.items)
+	if st.patient {
+		st.push()
+	}
 	clear(st.sources)
-	*st = stream{bell: st.bell, items: st.items[:0], sources: st.sources[:0]}
-	all.pool.Put(st)
+	*st = stream{bell: st.bell, items: st.items, sources: st.sources[:0]}
+	sh.all.pool.Put(st)
 }
 
 // next waits for the next response, and reports false at the end of the stream.
 func (st *stream) next(l wait.Limit, into *item) (bool, error) {
 	for {
 		st.shard.mu.Lock()
-		if st.head == len(st.items) {
-			over, err := st.over, st.err
-			st.shard.mu.Unlock()
-			if over {
-				return false, err
+		for st.head < len(st.items) {
+			if st.pop(into); into.step != wire.Pause {
+				st.shard.mu.Unlock()
+				return true, nil
 			}
-			if err := l.For(st.bell); err != nil {
-				return false, err
-			}
-			continue
 		}
-		*into, st.items[st.head] = st.items[st.head], item{}
-		if st.head++; st.head == len(st.items) || st.head >= 2*window {
-			st.items, st.head = st.items[:copy(st.items, st.items[st.head:])], 0
-		}
-		src := &st.sources[into.source]
-		src.unread -= into.credit
-		token, room := src.token, window-src.unread
+		over, err := st.over, st.err
 		st.shard.mu.Unlock()
-
-		if into.step != wire.Pause {
-			return true, nil
+		if over {
+			return false, err
 		}
-		st.shard.all.s.grant(token, into.pause, wire.Resume, room)
+		if err := l.For(st.bell); err != nil {
+			return false, err
+		}
 	}
 }
 
@@ -176,37 +175,39 @@ func (ss *streams) Published(id uint64, err error) {
 	sh.mu.Lock()
 	defer sh.mu.Unlock()
 	if st := sh.open[id]; st != nil {
-		st.fail(err)
+		st.end(err)
 	}
 }
 
-func (st *stream) fail(err error) {
-	if !st.over {
-		st.over, st.err = true, err
-		st.bell.Ring()
+// watch sweeps the streams for as long as any is open.
+func (ss *streams) watch(ctx context.Context) {
+	for wait.Sleep(ctx, min(sweepInterval, ss.s.timeout.Duration/8), nil) {
+		if ss.unwatched.Store(true); ss.sweep() == 0 && wait.On(ctx).For(ss.opened) != nil {
+			return
+		}
+		ss.unwatched.Store(false)
 	}
 }
 
-func (ss *streams) sweep() {
-	r, now, waiting := ss.s.roster, time.Now(), false
+// sweep ends what will never finish, and returns how many streams are open.
+func (ss *streams) sweep() (open int) {
+	r, now := ss.s.roster, time.Now()
 	for i := range ss.shards {
 		sh := &ss.shards[i]
 		sh.mu.Lock()
-		var v *roster.View
-		if len(sh.open) > 0 {
-			v = r.View() // under the lock, so that it is no older than any stream's
-		}
+		open += len(sh.open)
 		for _, st := range sh.open {
-			if st.age++; st.age > 1 {
-				st.sweep(v, r.SaidGoodbye, now)
-				waiting = true
+			if st.swept && !st.over {
+				st.sweep(r.View(), r.SaidGoodbye, now) // under the lock, the view is no older than the stream's
+				r.Hurry()
+			}
+			if st.swept = true; st.patient && !st.over {
+				st.checkSilence(ss.s.timeout.Duration, now)
 			}
 		}
 		sh.mu.Unlock()
 	}
-	if waiting {
-		r.Hurry()
-	}
+	return open
 }
 
 // close ends every stream with ErrClosed, and refuses new ones.
@@ -217,7 +218,7 @@ func (ss *streams) close() {
 		sh := &ss.shards[i]
 		sh.mu.Lock()
 		for _, st := range sh.open {
-			st.fail(ErrClosed)
+			st.end(ErrClosed)
 		}
 		sh.open = nil
 		sh.mu.Unlock()

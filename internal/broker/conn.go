@@ -35,6 +35,7 @@ type conn struct {
 	socket   net.Conn
 	w        io.Writer // the socket, or TLS over it
 	r        *bufio.Reader
+	pooled   *[]byte
 	maxFrame int
 	maxReady int
 	silence  time.Duration
@@ -148,7 +149,8 @@ func (c *conn) ask(cmd *nsq.Command) ([]byte, error) {
 	}
 }
 
-// read returns the next frame, in a buffer of its own.
+// read returns the next frame, in a buffer of its own. If that is from the pool,
+// it is also in c.pooled until the next read.
 func (c *conn) read() (kind int32, data []byte, err error) {
 	prefix, err := c.r.Peek(4)
 	if err != nil {
@@ -158,7 +160,8 @@ func (c *conn) read() (kind int32, data []byte, err error) {
 	if size > int64(c.maxFrame) {
 		return 0, nil, fmt.Errorf("a frame of %d bytes exceeds nsqd's limit; is this nsqd's TCP port?", size)
 	}
-	frame := make([]byte, 4+size)
+	var frame []byte
+	frame, c.pooled = newFrame(4 + int(size))
 	if _, err := io.ReadFull(c.r, frame); err != nil {
 		return 0, nil, err
 	}

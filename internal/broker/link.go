@@ -33,8 +33,8 @@ type Link struct {
 
 	mu        sync.Mutex
 	out       *bytes.Buffer
-	inFlight  map[nsq.MessageID]struct{}
-	unsent    int // FINs in out, which nsqd still counts as in flight
+	inFlight  map[nsq.MessageID]*[]byte // with its pooled buffer, if any
+	unsent    int                       // FINs in out, which nsqd still counts as in flight
 	ready     int
 	lazy      *time.Timer
 	touching  *time.Timer // nil unless it is running
@@ -46,7 +46,7 @@ func newLink(c *conn, n *Node, limits *limits, feed *Feed) *Link {
 	l := &Link{
 		conn: c, Node: n, feed: feed, limits: limits,
 		bell: wait.NewBell(), drained: make(chan struct{}),
-		out: new(bytes.Buffer), inFlight: map[nsq.MessageID]struct{}{},
+		out: new(bytes.Buffer), inFlight: map[nsq.MessageID]*[]byte{},
 	}
 	l.lazy = time.AfterFunc(lazyFinish, l.bell.Ring)
 	l.SetReady(feed.Ready)
@@ -74,6 +74,18 @@ func (l *Link) SetReady(n int) {
 		l.ready = n
 		l.send(nsq.Ready(n))
 	}
+}
+
+// Recycle finishes a message whose body nobody will look at again.
+func (l *Link) Recycle(m *nsq.Message) {
+	if m.HasResponded() {
+		return
+	}
+	l.mu.Lock()
+	pooled := l.inFlight[m.ID]
+	l.mu.Unlock()
+	m.Finish()
+	freeFrame(pooled)
 }
 
 // OnFinish implements nsq.MessageDelegate.
@@ -205,7 +217,7 @@ func (l *Link) deliver(m *nsq.Message) {
 		l.mu.Unlock()
 		return
 	}
-	l.inFlight[m.ID] = struct{}{}
+	l.inFlight[m.ID] = l.pooled
 	if len(l.inFlight)+l.unsent >= l.ready {
 		l.saturated.Store(true)
 		if l.unsent > 0 {

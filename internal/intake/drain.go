@@ -16,7 +16,8 @@ func (q *Queue) Drain() {
 // running or not.
 func (q *Queue) Stop() {
 	q.mu.Lock()
-	q.draining, q.stopped = true, true
+	q.draining = true
+	q.stopped.Store(true)
 	q.remove(func(*Parcel) bool { return true })
 	q.resumed = nil
 	all := make([]handBack, 0, len(q.parcels))

@@ -151,7 +151,7 @@ func (q *Queue) tick() {
 
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	if !q.stopped && (q.waiting > 0 || slices.ContainsFunc(q.lanes, func(l *lane) bool { return l.suspect != nil })) {
+	if !q.stopped.Load() && (q.waiting > 0 || slices.ContainsFunc(q.lanes, func(l *lane) bool { return l.suspect != nil })) {
 		q.ticker.Reset(Tick)
 	} else {
 		q.ticker = nil

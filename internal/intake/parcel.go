@@ -68,8 +68,10 @@ func (p *Parcel) Release(n int, safe bool) {
 	case p.Message == nil:
 	case p.failed.Load():
 		p.Message.RequeueWithoutBackoff(requeueDelay)
+	case p.queue.stopped.Load():
+		p.Message.Finish() // a worker may still read a job that Stop took from it
 	default:
-		p.Message.Finish()
+		p.Link.Recycle(p.Message)
 	}
 	p.queue.settled(p)
 }

@@ -43,7 +43,7 @@ type Queue struct {
 	parked   int
 	rousing  bool // a worker has been woken and has not yet looked
 	draining bool
-	stopped  bool
+	stopped  atomic.Bool // set under mu
 	flow
 }
 
@@ -59,7 +59,7 @@ func (q *Queue) Put(p *Parcel) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	q.adopt(p)
-	if q.stopped || q.draining && q.transferable(p) {
+	if q.stopped.Load() || q.draining && q.transferable(p) {
 		go q.handBack([]handBack{{p, 0}}, 0) // AwaitStopped waits for the parcel, and so for this
 		return
 	}
@@ -106,7 +106,7 @@ func (q *Queue) Resume(j Job) {
 // many as they are allowed.
 func (q *Queue) rouse() {
 	switch {
-	case q.rousing || q.stopped:
+	case q.rousing || q.stopped.Load():
 	case q.parked > 0:
 		q.rousing = true
 		q.wake.Signal()
@@ -133,7 +133,7 @@ func (q *Queue) work() {
 	}()
 
 	q.mu.Lock()
-	for q.rousing = false; !q.stopped; {
+	for q.rousing = false; !q.stopped.Load(); {
 		job, ok := q.take()
 		if !ok {
 			q.park()

@@ -21,6 +21,7 @@ const (
 	maxBytes     = 256 << 10
 	// maxQueued is the number of bytes for one destination at which Add waits.
 	maxQueued = 4 << 20
+	maxSpare  = 16
 )
 
 // A Batch is one NSQ message on its way out.
@@ -47,6 +48,7 @@ func (b *Batch) Wait(l wait.Limit) error {
 // A box queues the batches of one destination.
 type box struct {
 	outbox   *Outbox
+	dest     Dest
 	topic    string
 	header   wire.Header
 	audience roster.Audience
@@ -106,7 +108,7 @@ func (b *box) await(batch *Batch, l wait.Limit, n Notice) {
 	b.last = batch
 	if !b.flushing {
 		b.flushing = true
-		b.outbox.running.Go(b.flush)
+		b.outbox.dispatch(b)
 	}
 }
 
@@ -142,7 +144,7 @@ func (b *box) relieve() {
 	if b.flushing = len(b.queue) > 0; b.flushing && b.retired {
 		go b.flush() // only fails them, since the outbox is closing
 	} else if b.flushing {
-		b.outbox.running.Go(b.flush)
+		b.outbox.dispatch(b)
 	}
 }
 

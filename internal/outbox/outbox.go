@@ -9,6 +9,7 @@ package outbox
 import (
 	"fmt"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/colonymq/colony/internal/broker"
@@ -48,6 +49,10 @@ type Outbox struct {
 	sender  wire.Header
 	buffers sync.Pool // of *[]byte
 	running sync.WaitGroup
+	recent  atomic.Pointer[box] // envelopes come in runs, so this spares most lookups
+	parked  chan *box           // flushers with nothing to do receive here
+	done    chan struct{}
+	spare   atomic.Int32 // how many do
 
 	mu      sync.RWMutex
 	boxes   map[Dest]*box
@@ -57,7 +62,7 @@ type Outbox struct {
 
 // New returns an Outbox whose bundles name the sender's token, name and ID.
 func New(c *broker.Cluster, r *roster.Roster, space names.Space, sender wire.Header) *Outbox {
-	return &Outbox{cluster: c, roster: r, space: space, sender: sender, boxes: map[Dest]*box{}}
+	return &Outbox{cluster: c, roster: r, space: space, sender: sender, parked: make(chan *box), done: make(chan struct{}), boxes: map[Dest]*box{}}
 }
 
 // Add encodes an envelope into the next bundle for a destination, and returns
@@ -107,6 +112,7 @@ func (o *Outbox) Close() {
 		delete(o.boxes, d)
 	}
 	o.mu.Unlock()
+	close(o.done)
 	o.running.Wait()
 }
 
@@ -127,6 +133,27 @@ func (o *Outbox) Flush(l wait.Limit) {
 	}
 }
 
+// dispatch has a box flushed. A few flushers are kept, since a new goroutine
+// would have to grow its stack again for each lone message.
+func (o *Outbox) dispatch(b *box) {
+	select {
+	case o.parked <- b:
+		return
+	default:
+	}
+	o.running.Go(func() {
+		for b := b; b != nil; o.spare.Add(-1) {
+			b.flush()
+			if b = nil; o.spare.Add(1) <= maxSpare {
+				select {
+				case b = <-o.parked:
+				case <-o.done:
+				}
+			}
+		}
+	})
+}
+
 // limit is the size of the largest bundle that may be started here.
 func (o *Outbox) limit() int { return o.cluster.MaxMessage() - wire.Headroom }
 
@@ -137,11 +164,9 @@ func tooLarge(size, limit int) error {
 // lock returns a destination's box, locked and with room.
 func (o *Outbox) lock(l wait.Limit, d Dest) (*box, error) {
 	for {
-		o.mu.RLock()
-		b := o.boxes[d]
-		o.mu.RUnlock()
-		if b == nil {
-			if b = o.create(d); b == nil {
+		b := o.recent.Load()
+		if b == nil || b.dest != d {
+			if b = o.find(d); b == nil {
 				return nil, broker.ErrClosed
 			}
 		}
@@ -151,15 +176,24 @@ func (o *Outbox) lock(l wait.Limit, d Dest) (*box, error) {
 		}
 		retired, room := b.retired, b.room.Next()
 		b.mu.Unlock()
-		if !retired {
-			if err := l.For(room); err != nil {
-				return nil, fmt.Errorf("%w: earlier messages are still waiting for nsqd", err)
-			}
+		if retired {
+			o.recent.CompareAndSwap(b, nil)
+		} else if err := l.For(room); err != nil {
+			return nil, fmt.Errorf("%w: earlier messages are still waiting for nsqd", err)
 		}
 	}
 }
 
-func (o *Outbox) create(d Dest) *box {
+// find returns a destination's box, or nil if the outbox is closed.
+func (o *Outbox) find(d Dest) *box {
+	o.mu.RLock()
+	b := o.boxes[d]
+	o.mu.RUnlock()
+	if b != nil {
+		o.recent.Store(b)
+		return b
+	}
+
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	if b := o.boxes[d]; b != nil || o.closed {
@@ -176,7 +210,7 @@ func (o *Outbox) create(d Dest) *box {
 		o.pruneAt = 2*len(o.boxes) + 1024
 	}
 
-	b := &box{outbox: o, header: o.sender, audience: roster.Audience{
+	b = &box{outbox: o, dest: d, header: o.sender, audience: roster.Audience{
 		Instance: d.Instance, ContentType: d.ContentType, Service: d.Service, Via: d.Via, Anchored: d.Anchored,
 	}}
 	b.header.Kind, b.header.ContentType = d.Kind, d.ContentType

@@ -124,6 +124,9 @@ func (b Bundle) Encode() []byte {
 // plain NSQ message.
 func IsBundle(body []byte) bool { return bytes.HasPrefix(body, []byte(Magic)) }
 
+// KindOf returns the kind of a bundle that [Decode] has accepted.
+func KindOf(body []byte) Kind { return Kind(body[headerAt]) }
+
 // Decode checks a bundle and finds its records, without looking into them.
 func Decode(body []byte) (Bundle, error) {
 	switch {
