@@ -23,10 +23,10 @@ import (
 func (s *Service) Call(ctx context.Context, m Message) (response Message, err error) {
 	if s.observer != nil {
 		var end func(error)
-		ctx, m.Header, end = s.observer.Begin(ctx, s.activity(Calling, m))
+		ctx, end = s.beginSending(ctx, Calling, &m)
 		defer func() { end(err) }()
 	}
-	st, l, _, err := s.ask(ctx, &m, Calling)
+	st, _, _, err := s.ask(ctx, &m, Calling)
 	if err != nil {
 		return Message{}, s.failure("call", m.ContentType, err)
 	}
@@ -34,8 +34,8 @@ func (s *Service) Call(ctx context.Context, m Message) (response Message, err er
 
 	best := worthless
 	for {
-		var next item
-		more, err := st.next(l, &next)
+		var next Message
+		worth, more, err := st.next(ctx, &next)
 		switch {
 		case err != nil && response.Err != nil:
 			return response, s.failure("call", m.ContentType, fmt.Errorf("%w; and %w", err, response.Err))
@@ -45,10 +45,10 @@ func (s *Service) Call(ctx context.Context, m Message) (response Message, err er
 			return Message{}, s.failure("call", m.ContentType, fmt.Errorf("%w: all have left", ErrResponderLost))
 		case !more:
 			return response, s.failure("call", m.ContentType, response.Err)
-		case next.worth == answer:
-			return next.Message, nil
-		case next.worth > best:
-			response, best = next.Message, next.worth
+		case worth == answer:
+			return next, nil
+		case worth > best:
+			response, best = next, worth
 		}
 	}
 }
@@ -69,22 +69,22 @@ func (s *Service) Gather(ctx context.Context, m Message) iter.Seq2[Message, erro
 		var failed error
 		if s.observer != nil {
 			var end func(error)
-			ctx, m.Header, end = s.observer.Begin(ctx, s.activity(Gathering, m))
+			ctx, end = s.beginSending(ctx, Gathering, &m)
 			defer func() { end(failed) }()
 		}
-		st, l, _, err := s.ask(ctx, &m, Gathering)
+		st, _, _, err := s.ask(ctx, &m, Gathering)
 		if err == nil {
 			defer st.close()
 		}
 		for more := true; err == nil; {
-			var next item
-			if more, err = st.next(l, &next); !more {
+			var next Message
+			if _, more, err = st.next(ctx, &next); !more {
 				break
 			}
 			if next.Err != nil {
 				failed = next.Err
 			}
-			if !yield(next.Message, s.failure("gather", m.ContentType, next.Err)) {
+			if !yield(next, s.failure("gather", m.ContentType, next.Err)) {
 				return
 			}
 		}
@@ -105,7 +105,7 @@ func (s *Service) ask(ctx context.Context, m *Message, op Operation) (*stream, w
 		return nil, l, nil, err
 	}
 	e := s.envelope(m)
-	st, err := s.streams.open(m, e.ID, op == Requesting)
+	st, err := s.streams.open(m, e.ID, op == Requesting, l.Deadline)
 	if err != nil {
 		return nil, l, nil, err
 	}

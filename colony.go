@@ -60,7 +60,7 @@ type Config struct {
 	// Logger hears of outages, recoveries and failed handlers. The default is
 	// slog.Default().
 	Logger *slog.Logger
-	// Observer, if not nil, sees every message, for traces and metrics. Package
+	// Observer, if not nil, watches the service, for traces and metrics. Package
 	// colonyotel has one for OpenTelemetry.
 	Observer Observer
 }

@@ -44,6 +44,8 @@ func (s *Service) Consume(contentType string, h Handler, opts ...Option) error {
 	return r.err
 }
 
+var errNotTaken = errors.New("the handler did not take the message, so it was handed back")
+
 // A reader is the channel of one Consume. Nothing shows that the handler has
 // done with a message, except that it takes the next.
 type reader struct {
@@ -61,16 +63,18 @@ type reader struct {
 // offer waits for the handler to take a message. A job that it leaves
 // unclaimed is handed back when the queue stops.
 func (r *reader) offer(sub *subscription, job intake.Job, m *Message, req *request) {
+	end := func(error) {}
 	if s := sub.s; s.observer != nil {
-		var end func(error)
 		_, m.Header, end = s.observer.Begin(sub.ctx, s.activity(Consuming, *m))
-		defer end(nil)
 	}
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	if !r.closed && r.send(sub, job, m) {
 		r.hold(job)
-	} else if req != nil {
+		end(nil)
+		return
+	}
+	if end(errNotTaken); req != nil {
 		req.end(nil)
 	}
 }

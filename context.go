@@ -4,6 +4,8 @@ import (
 	"context"
 	"sync"
 	"time"
+
+	"github.com/colonymq/colony/internal/wire"
 )
 
 // A requestContext is the context of a request's handler: that of the
@@ -11,7 +13,7 @@ import (
 // Most handlers never wait on it, so its channel and timer are made on demand.
 type requestContext struct {
 	parent   context.Context
-	deadline time.Time // zero for none
+	deadline int64 // in Unix nanoseconds; 0 for none
 
 	mu       sync.Mutex
 	real     context.Context
@@ -19,14 +21,14 @@ type requestContext struct {
 	finished bool
 }
 
-func (c *requestContext) Deadline() (time.Time, bool) { return c.deadline, !c.deadline.IsZero() }
+func (c *requestContext) Deadline() (time.Time, bool) { return wire.Time(c.deadline), c.deadline != 0 }
 func (c *requestContext) Done() <-chan struct{}       { return c.realize().Done() }
 
 func (c *requestContext) Err() error {
 	c.mu.Lock()
 	plain := c.real == nil && !c.finished
 	c.mu.Unlock()
-	if plain && c.parent.Err() == nil && (c.deadline.IsZero() || time.Until(c.deadline) > 0) {
+	if plain && c.parent.Err() == nil && (c.deadline == 0 || time.Now().UnixNano() < c.deadline) {
 		return nil
 	}
 	return c.realize().Err()
@@ -47,10 +49,10 @@ func (c *requestContext) realize() context.Context {
 	if c.real != nil {
 		return c.real
 	}
-	if c.deadline.IsZero() {
+	if c.deadline == 0 {
 		c.real, c.cancel = context.WithCancel(c.parent)
 	} else {
-		c.real, c.cancel = context.WithDeadline(c.parent, c.deadline)
+		c.real, c.cancel = context.WithDeadline(c.parent, wire.Time(c.deadline))
 	}
 	if c.finished {
 		c.cancel()

@@ -94,7 +94,7 @@ func (s *Service) Handle(contentType string, f Func, opts ...Option) error {
 func (sub *subscription) handle(job intake.Job, m *Message, req *request) {
 	ctx := sub.ctx
 	if req != nil {
-		req.ctx.parent, ctx = sub.ctx, &req.ctx
+		ctx = &req.ctx
 	}
 	payload, err := sub.call(ctx, m)
 	if req != nil {
@@ -133,7 +133,7 @@ func (sub *subscription) call(ctx context.Context, m *Message) (reply []byte, er
 // respond ends a request's stream. The claimed job is released when nsqd has
 // the response, so a crash before that runs the request again.
 func (sub *subscription) respond(job intake.Job, req *request, e *wire.Envelope) {
-	now := time.Now()
+	now := job.Now()
 	e.Time = now.UnixNano()
 	if req.expires != 0 && e.Time >= req.expires {
 		req.end(e) // the caller has its own error by now

@@ -81,7 +81,7 @@ func (s *Service) handleMessage(m *nsq.Message) error {
 	case b.Kind == wire.Replies:
 		return s.receiveReplies(&b, via)
 	case b.Kind == wire.Messages:
-		return s.receiveDirect(&intake.Parcel{Bundle: b, Via: via, Topic: s.labels.inbox, Size: len(m.Body)}, int(m.Attempts))
+		return s.receiveDirect(&intake.Parcel{Bundle: b, Topic: s.labels.inbox, Size: len(m.Body)}, via, int(m.Attempts))
 	case b.Kind == wire.Roster && via != nil:
 		s.roster.Receive(via, b)
 	case b.Kind == wire.Cache && via != nil:
@@ -93,7 +93,7 @@ func (s *Service) handleMessage(m *nsq.Message) error {
 }
 
 func (s *Service) receiveReplies(b *wire.Bundle, via *broker.Node) error {
-	responseTopic := names.Inbox(b.Token)
+	from := intake.OriginOf(&b.Header, via)
 	var e wire.Envelope
 	for _, record := range b.Records {
 		if err := e.Decode(record); err != nil {
@@ -102,7 +102,7 @@ func (s *Service) receiveReplies(b *wire.Bundle, via *broker.Node) error {
 		if e.Step == wire.Resume || e.Step == wire.Stop {
 			s.resume(&e)
 		} else {
-			s.streams.deliver(&b.Header, responseTopic, via, &e)
+			s.streams.deliver(from, &e)
 		}
 	}
 	return nil
@@ -110,13 +110,13 @@ func (s *Service) receiveReplies(b *wire.Bundle, via *broker.Node) error {
 
 // receiveDirect takes messages that only this instance can handle. nsqd need
 // not hold them meanwhile: they would not outlive the instance there either.
-func (s *Service) receiveDirect(p *intake.Parcel, attempts int) error {
+func (s *Service) receiveDirect(p *intake.Parcel, via *broker.Node, attempts int) error {
 	s.mu.RLock()
 	sub := s.subs[p.ContentType]
 	s.mu.RUnlock()
 	switch {
 	case sub != nil && sub.ctx.Err() == nil && !sub.queue.Full():
-		sub.put(p)
+		sub.put(p, via)
 	case s.accepting.Err() == nil && (sub != nil || attempts < orphanAttempts):
 		return errLater
 	default:

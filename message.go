@@ -111,14 +111,12 @@ func (s *Service) envelope(m *Message) wire.Envelope {
 	return e
 }
 
-// fill sets the fields that events, requests and responses have in common. The
-// payload is copied: a retry needs the original, and a payload that is kept
-// must not keep its whole bundle alive.
-func (m *Message) fill(h *wire.Header, e *wire.Envelope) {
-	payload := make([]byte, len(e.Payload))
-	copy(payload, e.Payload)
-	m.FromName, m.FromID, m.Payload = h.Name, h.ID, payload
-	m.Time, m.MessageID, m.Header = wire.Time(e.Time), e.ID, e.Header
+// own returns a copy of a payload. A retry needs the original, and a payload
+// that is kept must not keep its whole bundle alive.
+func own(payload []byte) []byte {
+	owned := make([]byte, len(payload))
+	copy(owned, payload)
+	return owned
 }
 
 // labels makes the names that each message carries.
@@ -126,9 +124,13 @@ type labels struct {
 	space    names.Space
 	inbox    string
 	idPrefix string
-	ids      atomic.Uint64
-	topics   sync.Map // content type → topic
+	topics   sync.Map // content type → a pair of it and its topic
 	cached   atomic.Int64
+	recent   atomic.Pointer[[2]string] // one entry of topics
+
+	_   [64]byte // keeps the counter, which each message writes, off the others' cache line
+	ids atomic.Uint64
+	_   [64]byte
 }
 
 func (l *labels) init(space names.Space, token uint64) {
@@ -141,8 +143,12 @@ func (l *labels) newID() string {
 }
 
 func (l *labels) topic(contentType string) string {
-	if topic, ok := l.topics.Load(contentType); ok {
-		return topic.(string)
+	if pair := l.recent.Load(); pair != nil && pair[0] == contentType {
+		return pair[1]
+	}
+	if pair, ok := l.topics.Load(contentType); ok {
+		l.recent.Store(pair.(*[2]string))
+		return pair.(*[2]string)[1]
 	}
 	if contentType == "" {
 		return ""
@@ -151,6 +157,6 @@ func (l *labels) topic(contentType string) string {
 		l.topics.Clear() // a program may make up content types without end
 	}
 	topic := l.space.Topic(contentType)
-	l.topics.Store(contentType, topic)
+	l.topics.Store(contentType, &[2]string{contentType, topic})
 	return topic
 }

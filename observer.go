@@ -51,6 +51,15 @@ const (
 
 func (s *Service) activity(op Operation, m Message) Activity { return Activity{s.Name, op, m} }
 
+// beginSending is Begin for an outgoing message, which first gets its ID.
+func (s *Service) beginSending(ctx context.Context, op Operation, m *Message) (next context.Context, end func(error)) {
+	if m.MessageID == "" {
+		m.MessageID = s.labels.newID()
+	}
+	next, m.Header, end = s.observer.Begin(ctx, s.activity(op, *m))
+	return next, end
+}
+
 func (s *Service) count(c Counter, contentType string, n int) {
 	if s.observer != nil {
 		s.observer.Count(s.Name, c, contentType, n)
@@ -68,10 +77,9 @@ func (s *Service) countLookup(contentType string, hit bool) {
 func (s *Service) publishObserved(ctx context.Context, ms []Message) error {
 	observed := slices.Clone(ms)
 	ends := make([]func(error), 0, len(ms))
-	for i, m := range observed {
-		if m.answers == nil {
-			var end func(error)
-			_, observed[i].Header, end = s.observer.Begin(ctx, s.activity(Publishing, m))
+	for i := range observed {
+		if m := &observed[i]; m.answers == nil {
+			_, end := s.beginSending(ctx, Publishing, m)
 			ends = append(ends, end)
 		}
 	}

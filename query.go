@@ -42,8 +42,8 @@ func (s *Service) Invalidate(ctx context.Context, contentType, cacheKey string) 
 func (sub *subscription) query(job intake.Job, e *wire.Envelope, req *request) (run bool) {
 	if first, resumed := sub.computing.LoadAndDelete(job); resumed {
 		req.first = first.(chan computed)
-		if floor := time.Now().Add(sub.s.timeout.Duration); e.Deadline != 0 && floor.After(req.ctx.deadline) {
-			req.ctx.deadline = floor // callers with more time may be waiting
+		if e.Deadline != 0 { // callers with more time may be waiting
+			req.ctx.deadline = max(e.Deadline, wire.Nanos(time.Now().Add(sub.s.timeout.Duration)))
 		}
 		return true
 	}
@@ -58,7 +58,7 @@ func (sub *subscription) query(job intake.Job, e *wire.Envelope, req *request) (
 
 // fetch answers a query from whichever request computes it first.
 func (sub *subscription) fetch(job intake.Job, req *request, key wire.Key, ttl time.Duration) {
-	ctx, cancel := context.WithTimeout(sub.ctx, max(time.Until(req.ctx.deadline), sub.s.timeout.Duration))
+	ctx, cancel := context.WithTimeout(sub.ctx, max(time.Until(wire.Time(req.expires)), sub.s.timeout.Duration))
 	defer cancel()
 	var taken atomic.Bool // the job has been resumed or answered
 	run := func(ctx context.Context) ([]byte, error) {

@@ -10,7 +10,6 @@ import (
 
 	"github.com/colonymq/colony/internal/broker"
 	"github.com/colonymq/colony/internal/intake"
-	"github.com/colonymq/colony/internal/names"
 	"github.com/colonymq/colony/internal/wire"
 )
 
@@ -28,10 +27,10 @@ type request struct {
 // receiver returns the function that takes NSQ messages from one topic.
 func (sub *subscription) receiver(topic string) func(*broker.Link, *nsq.Message) {
 	return func(link *broker.Link, m *nsq.Message) {
-		p := &intake.Parcel{Link: link, Message: m, Via: link.Node, Topic: topic, Size: len(m.Body)}
+		p := &intake.Parcel{Link: link, Message: m, Topic: topic, Size: len(m.Body)}
 		if !wire.IsBundle(m.Body) {
 			p.Bundle = plain(m)
-			sub.put(p)
+			sub.put(p, link.Node)
 			return
 		}
 
@@ -47,14 +46,14 @@ func (sub *subscription) receiver(topic string) func(*broker.Link, *nsq.Message)
 			m.RequeueWithoutBackoff(laterDelay)
 		case err != nil && sub.deadLetters:
 			p.Bundle = plain(m) // it was too large to be wrapped
-			sub.put(p)
+			sub.put(p, link.Node)
 		case err != nil:
 			p.Bundle = plain(m)
 			sub.queue.Divert(p, func(records [][]byte) { sub.deadLetter(p, records, attempt(p), err) })
 		case p.Requeued && sub.broadcast:
 			m.Finish() // it is for the service's unicast replicas
 		default:
-			sub.put(p)
+			sub.put(p, link.Node)
 		}
 	}
 }
@@ -67,10 +66,8 @@ func plain(m *nsq.Message) wire.Bundle {
 }
 
 // put queues a parcel, unless it is early or has been seen at too many deaths.
-func (sub *subscription) put(p *intake.Parcel) {
-	if p.Arrived = time.Now(); p.Token != 0 {
-		p.ResponseTopic = names.Inbox(p.Token)
-	}
+func (sub *subscription) put(p *intake.Parcel, via *broker.Node) {
+	p.Arrived, p.From = time.Now(), intake.OriginOf(&p.Header, via)
 	switch {
 	case len(p.Records) == 0:
 		if p.Message != nil {
@@ -100,13 +97,17 @@ func (sub *subscription) work(job intake.Job) {
 
 	var req *request
 	if e.Ask != 0 && !sub.deadLetters {
-		req = &request{expires: e.Deadline}
-		req.init(sub.s, &job.Header, job.Via, e.Ask, !sub.broadcast && job.Scope != wire.ToInstance, sub.reader != nil)
-		req.ctx.deadline = wire.Time(e.Deadline)
+		req = &request{
+			reply: reply{
+				s: sub.s, to: job.From, ask: e.Ask, credit: window,
+				shared: !sub.broadcast && job.Scope != wire.ToInstance, endless: sub.reader != nil,
+			},
+			ctx: requestContext{parent: sub.ctx, deadline: e.Deadline}, expires: e.Deadline,
+		}
 		if e.CacheKey != "" && !sub.query(job, &e, req) {
 			return
 		}
-		if e.Deadline != 0 && time.Now().UnixNano() >= e.Deadline {
+		if e.Deadline != 0 && job.Now().UnixNano() >= e.Deadline {
 			req.end(nil)
 			job.Finish()
 			return
@@ -114,10 +115,10 @@ func (sub *subscription) work(job intake.Job) {
 	}
 
 	m := Message{
-		ContentType: sub.contentType, Topic: job.Topic, ResponseTopic: job.ResponseTopic,
+		FromName: job.Name, FromID: job.ID, Payload: own(e.Payload), Time: wire.Time(e.Time), Header: e.Header,
+		ContentType: sub.contentType, MessageID: e.ID, Topic: job.Topic, ResponseTopic: job.From.Inbox,
 		NotBefore: wire.Time(e.NotBefore), CacheKey: e.CacheKey, CacheTTL: time.Duration(e.CacheTTL),
 	}
-	m.fill(&job.Header, &e)
 	if sub.deadLetters {
 		m.explainDeath(&job.Header)
 	} else {

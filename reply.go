@@ -7,7 +7,7 @@ import (
 	"sync"
 	"time"
 
-	"github.com/colonymq/colony/internal/broker"
+	"github.com/colonymq/colony/internal/intake"
 	"github.com/colonymq/colony/internal/outbox"
 	"github.com/colonymq/colony/internal/wait"
 	"github.com/colonymq/colony/internal/wire"
@@ -27,32 +27,31 @@ var (
 )
 
 // cost returns the credit that a response uses.
-func cost(e *wire.Envelope) int {
+func cost(e *wire.Envelope) int32 {
 	size := len(e.Payload)
 	for key, value := range e.Header {
 		size += len(key) + len(value)
 	}
-	return 1 + size/creditUnit
+	return int32(1 + size/creditUnit)
 }
 
 // A reply is the responder's end of a stream. It numbers the responses to one
 // request and keeps them within the reader's credit. The zero value discards
 // them.
 type reply struct {
-	s        *Service
-	to       outbox.Dest
-	name, id string // of the instance that asked
-	ask      uint64
-	shared   bool
-	endless  bool
+	s   *Service
+	to  *intake.Origin
+	ask uint64
 
 	mu      sync.Mutex
 	seq     uint64
-	credit  int
-	pause   *pause // not nil while there is no credit
-	stopped bool   // the reader has gone
-	ended   bool
+	pause   *pause          // not nil while there is no credit
 	first   chan<- computed // gets the first response, if that is to be cached
+	credit  int32
+	stopped bool // the reader has gone
+	ended   bool
+
+	shared, endless bool // as in wire.Envelope
 }
 
 // A pause is a responder's wait for credit.
@@ -60,14 +59,8 @@ type pause struct {
 	id, seq  uint64
 	answered context.Context
 	answer   context.CancelFunc
-	credit   int // 0 to stop; set before answer is called
+	credit   int32 // 0 to stop; set before answer is called
 	once     sync.Once
-}
-
-func (r *reply) init(s *Service, h *wire.Header, via *broker.Node, ask uint64, shared, endless bool) {
-	// The node by which the request came is one that the caller can reach.
-	r.s, r.to = s, outbox.Dest{Kind: wire.Replies, Instance: h.Token, Via: via}
-	r.name, r.id, r.ask, r.shared, r.endless, r.credit = h.Name, h.ID, ask, shared, endless, window
 }
 
 // send queues the next reply. The batch is nil if nobody wants it.
@@ -104,13 +97,14 @@ func (r *reply) send(l wait.Limit, e *wire.Envelope, n outbox.Notice) (*outbox.B
 
 func (r *reply) add(l wait.Limit, e *wire.Envelope, seq uint64, n outbox.Notice) (*outbox.Batch, error) {
 	e.Answer, e.Seq, e.Shared, e.Endless = r.ask, seq, r.shared, r.endless
-	return r.s.outbox.Add(l, r.to, e, n)
+	// The node by which the request came is one that the caller can reach.
+	return r.s.outbox.Add(l, outbox.Dest{Kind: wire.Replies, Instance: r.to.Token, Via: r.to.Via}, e, n)
 }
 
 // awaitCredit asks for credit and waits a while for it, without the lock.
 func (r *reply) awaitCredit(l wait.Limit) error {
 	if r.pause == nil {
-		r.pause = &pause{id: r.s.asks.Add(1), seq: r.seq}
+		r.pause = &pause{id: r.s.serial.Add(1), seq: r.seq}
 		r.pause.answered, r.pause.answer = context.WithCancel(context.Background())
 		r.seq++
 	}
@@ -125,7 +119,7 @@ func (r *reply) awaitCredit(l wait.Limit) error {
 	ctx, cancel := l.Within(askAgain)
 	_ = wait.On(ctx).For(p.answered.Done()) // the limit is checked below
 	cancel()
-	if !r.s.roster.View().Knows(r.to.Instance) {
+	if !r.s.roster.View().Knows(r.to.Token) {
 		p.resolve(0)
 	}
 	r.mu.Lock()
@@ -139,7 +133,7 @@ func (r *reply) awaitCredit(l wait.Limit) error {
 	return nil
 }
 
-func (p *pause) resolve(credit int) {
+func (p *pause) resolve(credit int32) {
 	p.once.Do(func() {
 		p.credit = credit
 		p.answer()
@@ -152,6 +146,6 @@ func (s *Service) resume(e *wire.Envelope) {
 	if waiting && e.Step == wire.Stop {
 		p.(*pause).resolve(0)
 	} else if waiting && e.Seq > 0 {
-		p.(*pause).resolve(int(min(e.Seq, window)))
+		p.(*pause).resolve(int32(min(e.Seq, window)))
 	}
 }

@@ -22,8 +22,7 @@ func (s *Service) Request(m Message, h Handler) (err error) {
 		return s.failure("request", m.ContentType, errNilHandler)
 	}
 	if s.observer != nil {
-		var end func(error)
-		_, m.Header, end = s.observer.Begin(context.Background(), s.activity(Requesting, m))
+		_, end := s.beginSending(context.Background(), Requesting, &m)
 		defer func() { end(err) }()
 	}
 	st, l, batch, err := s.ask(context.Background(), &m, Requesting)
@@ -62,19 +61,19 @@ type channel struct {
 
 // push moves what it can to the channel. The caller holds the lock.
 func (st *stream) push() {
-	c := &st.channel
+	c := st.channel
 	if c.quietSince = (time.Time{}); c.relaying != nil || c.closed {
 		return
 	}
 	for st.head < len(st.items) {
 		if st.items[st.head].step == wire.Pause || len(c.responses) == cap(c.responses) {
 			c.relaying = make(chan struct{})
-			st.shard.all.s.readers.Go(st.relay)
+			st.all.s.readers.Go(st.relay)
 			return
 		}
-		var next item
+		var next Message
 		st.pop(&next)
-		c.responses <- next.Message
+		c.responses <- next
 	}
 	if st.over {
 		c.closed = true
@@ -84,33 +83,35 @@ func (st *stream) push() {
 
 // relay waits for the Handler until it has caught up, or has gone.
 func (st *stream) relay() {
-	st.shard.mu.Lock()
-	defer st.shard.mu.Unlock()
-	c := &st.channel
+	st.mu.Lock()
+	defer st.mu.Unlock()
+	c := st.channel
 	for stop := c.relaying; st.head < len(st.items); {
-		var next item
-		if st.pop(&next); next.step == wire.Pause {
+		var next Message
+		if st.pop(&next) == worthless {
 			continue
 		}
-		st.shard.mu.Unlock()
+		st.mu.Unlock()
 		taken := false
 		select {
-		case c.responses <- next.Message:
+		case c.responses <- next:
 			taken = true
 		case <-stop:
-		case <-st.shard.all.s.working.Done():
+		case <-st.all.s.working.Done():
 		}
-		if st.shard.mu.Lock(); !taken {
+		if st.mu.Lock(); !taken {
 			st.discard()
 		}
 	}
 	c.relaying = nil
-	st.push()
+	if st.push(); !st.open {
+		st.release()
+	}
 }
 
 // checkSilence ends the stream of a Request that has had no news for too long.
 func (st *stream) checkSilence(limit time.Duration, now time.Time) {
-	c := &st.channel
+	c := st.channel
 	if c.quietSince.IsZero() || c.relaying != nil || now.Before(c.notBefore) {
 		c.quietSince = now
 	}

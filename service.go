@@ -44,7 +44,7 @@ type Service struct {
 	inbox   *broker.Subscription
 	streams streams
 	pauses  sync.Map      // correlation ID → *pause, for responders that wait for credit
-	asks    atomic.Uint64 // the last correlation ID
+	serial  atomic.Uint64 // numbers pauses and multicast channels
 	readers wait.Group    // the handlers of Request
 
 	accepting     context.Context // ends when Shutdown starts

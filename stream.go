@@ -1,9 +1,12 @@
 package colony
 
 import (
+	"context"
 	"fmt"
+	"sync"
 	"time"
 
+	"github.com/colonymq/colony/internal/intake"
 	"github.com/colonymq/colony/internal/roster"
 	"github.com/colonymq/colony/internal/wait"
 	"github.com/colonymq/colony/internal/wire"
@@ -13,23 +16,33 @@ import (
 // It covers a publisher's failover to another nsqd.
 const gapTimeout = 5 * time.Second
 
-// A stream collects the responses to one request, for one reader. Its shard's
-// lock guards it.
+// A stream collects the responses to one request at a time, for one reader.
 type stream struct {
-	shard       *shard
-	id          uint64
-	contentType string
-	messageID   string
-	swept       bool      // it has lived through a sweep
-	patient     bool      // it is a Request's, which has no deadline
-	channel     channel   // if so, how it is read; otherwise
-	bell        wait.Bell // what wakes its reader
+	all  *streams
+	bell wait.Bell // wakes the reader of a Call or Gather
 
-	sources []source
-	items   []item // in the order in which they are to be read
-	head    int    // the first unread item
+	mu sync.Mutex
+	id uint64
+	exchange
+	// Room for the usual case, next to the rest.
+	firstSource [1]source
+	firstItem   [1]item
+}
+
+// An exchange is what a stream knows of its present request.
+type exchange struct {
+	open    bool
 	over    bool   // nothing more will be added
-	err     error  // what the reader gets after the items
+	swept   bool   // it has lived through a sweep
+	patient bool   // it is a Request's, which has no deadline
+	head    int    // the first unread item
+	items   []item // in the order in which they are to be read
+	sources []source
+	channel *channel // of a Request
+	err     error    // what the reader gets after the items
+
+	contentType, messageID string
+	deadline               time.Time
 }
 
 // A source is one responder: an instance or, if shared, a service.
@@ -42,30 +55,9 @@ type source struct {
 
 	next     uint64          // the Seq that is due
 	early    map[uint64]item // replies that overtook it
-	gapSince time.Time
-	unread   int // in units of credit
+	gapSince int64           // in Unix nanoseconds
+	unread   int             // in units of credit
 }
-
-// An item is one reply.
-type item struct {
-	Message
-	step   wire.Step
-	worth  worth
-	source int
-	credit int    // what it cost the responder
-	pause  uint64 // of a Pause: the ID to answer
-}
-
-// worth orders what Call may return.
-type worth int
-
-const (
-	worthless worth = iota
-	emptyReturn
-	loss
-	failure
-	answer
-)
 
 // expect adds a source for each responder that will get m.
 func (st *stream) expect(v *roster.View, m *Message) error {
@@ -74,7 +66,8 @@ func (st *stream) expect(v *roster.View, m *Message) error {
 		// The response to an event goes nowhere, so nothing can come back.
 		st.over = true
 	case m.answers != nil:
-		st.sources = append(st.sources, source{name: m.answers.name, id: m.answers.id, token: m.answers.to.Instance, endless: true})
+		to := m.answers.to
+		st.sources = append(st.sources, source{name: to.Name, id: to.ID, token: to.Token, endless: true})
 	case m.ToID != "":
 		to, sub, err := m.addressee(v)
 		if err != nil {
@@ -103,22 +96,22 @@ func (st *stream) expect(v *roster.View, m *Message) error {
 
 // sourceOf returns the index of a reply's source, or -1 if the reply is not
 // wanted. A responder that came after the request is added.
-func (st *stream) sourceOf(h *wire.Header, e *wire.Envelope) int {
+func (st *stream) sourceOf(from *intake.Origin, e *wire.Envelope) int {
 	i := 0
 	for ; i < len(st.sources); i++ {
-		if src := &st.sources[i]; src.shared == e.Shared && (src.token == h.Token || src.shared && src.name == h.Name) {
+		if src := &st.sources[i]; src.shared == e.Shared && (src.token == from.Token || src.shared && src.name == from.Name) {
 			break
 		}
 	}
 	if i == len(st.sources) {
-		st.sources = append(st.sources, source{name: h.Name, shared: e.Shared})
+		st.sources = append(st.sources, source{name: from.Name, shared: e.Shared})
 	}
 	src := &st.sources[i]
 	if src.token == 0 {
-		src.token, src.id = h.Token, h.ID
+		src.token, src.id = from.Token, from.ID
 	}
 	// If a request ran twice, the replica that answered first has the word.
-	if st.over || src.done || src.token != h.Token {
+	if st.over || src.done || src.token != from.Token {
 		return -1
 	}
 	src.endless = e.Endless
@@ -136,14 +129,14 @@ func (st *stream) add(seq uint64, it *item) bool {
 			src.early = map[uint64]item{}
 		}
 		if len(src.early) == 0 {
-			src.gapSince = time.Now()
+			src.gapSince = time.Now().UnixNano()
 		}
 		src.early[seq] = *it
 		return true
 	}
 	for st.accept(src, it); len(src.early) > 0 && !src.done; {
 		later, ok := src.early[src.next]
-		if src.gapSince = time.Now(); !ok {
+		if src.gapSince = time.Now().UnixNano(); !ok {
 			break
 		}
 		delete(src.early, src.next)
@@ -155,7 +148,7 @@ func (st *stream) add(seq uint64, it *item) bool {
 
 func (st *stream) accept(src *source, it *item) {
 	src.next++
-	src.unread += it.credit
+	src.unread += int(it.credit)
 	if it.step != wire.Done {
 		st.items = append(st.items, *it)
 	}
@@ -190,23 +183,28 @@ func (st *stream) wake() {
 	}
 }
 
-// pop takes the next unread item. Getting to a Pause gives its sender new credit.
-func (st *stream) pop(into *item) {
-	*into, st.items[st.head] = st.items[st.head], item{}
+// pop takes the next unread item. Getting to a Pause, which is worthless, gives
+// its sender new credit.
+func (st *stream) pop(into *Message) worth {
+	it := st.items[st.head]
+	st.items[st.head] = item{}
 	if st.head++; st.head == len(st.items) || st.head >= 2*window {
 		st.items, st.head = st.items[:copy(st.items, st.items[st.head:])], 0
 	}
-	src := &st.sources[into.source]
-	if src.unread -= into.credit; into.step == wire.Pause {
-		st.shard.all.s.grant(src.token, into.pause, wire.Resume, window-src.unread)
+	src := &st.sources[it.source]
+	if src.unread -= int(it.credit); it.step == wire.Pause {
+		st.all.s.grant(src.token, it.rare.pause, wire.Resume, window-src.unread)
+	} else {
+		st.message(&it, into)
 	}
+	return it.worth
 }
 
 // discard drops what is unread, and tells paused responders to stop.
 func (st *stream) discard() {
 	for i := st.head; i < len(st.items); i++ {
 		if it := &st.items[i]; it.step == wire.Pause {
-			st.shard.all.s.grant(st.sources[it.source].token, it.pause, wire.Stop, 0)
+			st.all.s.grant(it.from.Token, it.rare.pause, wire.Stop, 0)
 		}
 	}
 	clear(st.items)
@@ -216,19 +214,38 @@ func (st *stream) discard() {
 // lose ends a source with ErrResponderLost.
 func (st *stream) lose(i int, why string) {
 	src := &st.sources[i]
-	m := Message{FromName: src.name, FromID: src.id, ContentType: st.contentType, MessageID: st.messageID, Time: time.Now()}
-	m.Err = fmt.Errorf("%w: %s %s", ErrResponderLost, who(src.name, src.id), why)
-	st.items = append(st.items, item{Message: m, step: wire.Failed, worth: loss, source: i})
+	st.items = append(st.items, item{
+		from: &intake.Origin{Name: src.name, ID: src.id}, time: time.Now().UnixNano(), source: i, step: wire.Failed, worth: loss,
+		rare: &rareFields{err: fmt.Errorf("%w: %s %s", ErrResponderLost, who(src.name, src.id), why)},
+	})
 	st.finish(src)
 	st.wake()
 }
 
-// sweep ends the sources that will never finish.
-func (st *stream) sweep(v *roster.View, saidGoodbye func(token uint64) bool, now time.Time) {
+// sweep ends what has run out of time, or will never finish.
+func (st *stream) sweep(now time.Time) {
+	st.mu.Lock()
+	defer st.mu.Unlock()
+	if !st.open || st.over {
+		return
+	}
+	if st.swept {
+		st.checkSources(st.all.s.roster, now)
+	}
+	if st.swept = true; st.patient {
+		st.checkSilence(st.all.s.timeout.Duration, now)
+	} else if !st.deadline.IsZero() && now.After(st.deadline) {
+		st.end(context.DeadlineExceeded)
+	}
+}
+
+func (st *stream) checkSources(r *roster.Roster, now time.Time) {
+	r.Hurry()
+	v := r.View()
 	for i := 0; i < len(st.sources) && !st.over; i++ {
 		switch src := &st.sources[i]; {
 		case src.done:
-		case len(src.early) > 0 && now.Sub(src.gapSince) > gapTimeout:
+		case len(src.early) > 0 && now.Sub(wire.Time(src.gapSince)) > gapTimeout:
 			st.lose(i, "sent a response that never arrived")
 		case src.token == 0:
 			// The request waits in the service's channel. Without a deadline it
@@ -237,7 +254,7 @@ func (st *stream) sweep(v *roster.View, saidGoodbye func(token uint64) bool, now
 				st.lose(i, "has no replica left")
 			}
 		case v.Knows(src.token):
-		case !saidGoodbye(src.token):
+		case !r.SaidGoodbye(src.token):
 			st.lose(i, "died")
 		case src.next == 0 && len(st.sources) > 1, src.next > 0 && src.endless:
 			// It left before the request reached it, or after it had answered.

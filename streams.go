@@ -1,7 +1,6 @@
 package colony
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -9,151 +8,180 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/colonymq/colony/internal/broker"
+	"github.com/colonymq/colony/internal/intake"
 	"github.com/colonymq/colony/internal/outbox"
 	"github.com/colonymq/colony/internal/roster"
 	"github.com/colonymq/colony/internal/wait"
 	"github.com/colonymq/colony/internal/wire"
 )
 
-// sweepInterval is how often open streams are checked for lost responders.
+// sweepInterval is how often open streams are checked for timeouts and lost
+// responders.
 const sweepInterval = 250 * time.Millisecond
 
 // streams routes replies to the open requests of a service.
+//
+// A stream is used again and again, and keeps its slot. A correlation ID is the
+// slot and, above it, how often it has been used, so a reply finds its stream
+// without a map or a lock that all calls would share.
 type streams struct {
-	s      *Service
-	shards [16]shard
-	pool   sync.Pool // of *stream
+	s        *Service
+	slots    atomic.Pointer[[]*stream] // only grows, under mu; nil once closed
+	opened   wait.Bell
+	stop     context.CancelFunc
+	sweeping sync.WaitGroup
 
-	unwatched atomic.Bool // the next stream to open must ring opened
-	opened    wait.Bell
-	stop      context.CancelFunc
-	sweeping  sync.WaitGroup
+	_         [64]byte // keeps what each call writes off the cache line that each reply reads
+	mu        sync.Mutex
+	free      []*stream
+	unwatched bool // the next stream to open must ring opened
+	_         [64]byte
 }
 
-type shard struct {
-	all  *streams
-	mu   sync.Mutex
-	open map[uint64]*stream // nil once closed
-}
+const (
+	slotBits = 28
+	// maxKept bounds the room for sources and items that a free stream keeps.
+	maxKept = 16
+)
 
 func (ss *streams) start(s *Service) {
-	ss.s = s
-	for i := range ss.shards {
-		ss.shards[i].all, ss.shards[i].open = ss, map[uint64]*stream{}
-	}
+	ss.s, ss.opened = s, wait.NewBell()
+	ss.slots.Store(new([]*stream))
 	var ctx context.Context
 	ctx, ss.stop = context.WithCancel(context.Background())
-	ss.opened = wait.NewBell()
 	ss.sweeping.Go(func() { ss.watch(ctx) })
 }
 
-func (ss *streams) shard(id uint64) *shard { return &ss.shards[id%uint64(len(ss.shards))] }
-
 // open starts a stream for the responses to m. The caller must close it.
-func (ss *streams) open(m *Message, messageID string, patient bool) (*stream, error) {
-	st, _ := ss.pool.Get().(*stream)
-	if st == nil {
-		st = &stream{bell: wait.NewBell()}
+func (ss *streams) open(m *Message, messageID string, patient bool, deadline time.Time) (*stream, error) {
+	st := ss.take()
+	st.mu.Lock()
+	st.id += 1 << slotBits
+	st.exchange = exchange{
+		open: true, contentType: m.ContentType, messageID: messageID, patient: patient, deadline: deadline,
+		sources: st.sources, items: st.items,
 	}
-	st.id, st.contentType, st.messageID, st.patient = ss.s.asks.Add(1), m.ContentType, messageID, patient
-	st.shard = ss.shard(st.id)
-	if err := st.expect(ss.s.roster.View(), m); err != nil {
-		return nil, err
+	err := st.expect(ss.s.roster.View(), m)
+	if err == nil && ss.slots.Load() == nil {
+		err = ErrClosed
 	}
-	st.shard.mu.Lock()
-	defer st.shard.mu.Unlock()
-	if st.shard.open == nil {
-		return nil, ErrClosed
-	}
-	st.shard.open[st.id] = st
-	if ss.unwatched.Load() {
-		ss.opened.Ring()
-	}
-	if patient {
-		st.channel = channel{responses: make(chan Message, min(max(len(st.sources), 1), 16)), notBefore: m.NotBefore}
+	if err == nil && patient {
+		st.channel = &channel{responses: make(chan Message, min(max(len(st.sources), 1), 16)), notBefore: m.NotBefore}
 		st.push()
+	}
+	st.mu.Unlock()
+	if err != nil {
+		st.close()
+		return nil, err
 	}
 	return st, nil
 }
 
+func (ss *streams) take() *stream {
+	ss.mu.Lock()
+	defer ss.mu.Unlock()
+	if ss.unwatched {
+		ss.unwatched = false
+		ss.opened.Ring()
+	}
+	if last := len(ss.free) - 1; last >= 0 {
+		st := ss.free[last]
+		ss.free = ss.free[:last]
+		return st
+	}
+	st := &stream{all: ss, bell: wait.NewBell()}
+	st.sources, st.items = st.firstSource[:0], st.firstItem[:0]
+	if slots := ss.slots.Load(); slots != nil {
+		st.id = uint64(len(*slots))
+		ss.slots.Store(new(append(*slots, st)))
+	}
+	return st
+}
+
+// lock returns the open stream with a correlation ID, locked, or nil.
+func (ss *streams) lock(id uint64) *stream {
+	slots, slot := ss.slots.Load(), id&(1<<slotBits-1)
+	if slots == nil || slot >= uint64(len(*slots)) {
+		return nil
+	}
+	st := (*slots)[slot]
+	if st.mu.Lock(); !st.open || st.id != id {
+		st.mu.Unlock()
+		return nil
+	}
+	return st
+}
+
 // close makes later replies go unheard. The stream must not be used again.
 func (st *stream) close() {
-	sh := st.shard
-	sh.mu.Lock()
-	defer sh.mu.Unlock()
-	delete(sh.open, st.id)
-	if st.discard(); st.channel.relaying != nil {
-		close(st.channel.relaying) // relay still has the stream, so it is not reused
+	st.mu.Lock()
+	defer st.mu.Unlock()
+	st.open = false
+	st.discard()
+	switch {
+	case st.channel == nil:
+	case st.channel.relaying != nil:
+		close(st.channel.relaying) // relay releases the stream
 		return
-	}
-	if st.patient {
+	default:
 		st.push()
 	}
-	clear(st.sources)
-	*st = stream{bell: st.bell, items: st.items, sources: st.sources[:0]}
-	sh.all.pool.Put(st)
+	st.release()
+}
+
+func (st *stream) release() {
+	sources, items := st.sources[:0], st.items[:0]
+	if clear(st.sources); cap(sources)+cap(items) > maxKept {
+		sources, items = st.firstSource[:0], st.firstItem[:0]
+	}
+	st.exchange = exchange{sources: sources, items: items}
+	ss := st.all
+	ss.mu.Lock()
+	defer ss.mu.Unlock()
+	ss.free = append(ss.free, st)
 }
 
 // next waits for the next response, and reports false at the end of the stream.
-func (st *stream) next(l wait.Limit, into *item) (bool, error) {
+func (st *stream) next(ctx context.Context, into *Message) (w worth, more bool, err error) {
 	for {
-		st.shard.mu.Lock()
+		st.mu.Lock()
 		for st.head < len(st.items) {
-			if st.pop(into); into.step != wire.Pause {
-				st.shard.mu.Unlock()
-				return true, nil
+			if w = st.pop(into); w != worthless {
+				st.mu.Unlock()
+				return w, true, nil
 			}
 		}
 		over, err := st.over, st.err
-		st.shard.mu.Unlock()
+		st.mu.Unlock()
 		if over {
-			return false, err
+			return worthless, false, err
 		}
-		if err := l.For(st.bell); err != nil {
-			return false, err
+		if err := wait.On(ctx).For(st.bell); err != nil {
+			return worthless, false, err
 		}
 	}
 }
 
 // deliver passes a reply to its stream. It never waits: credit bounds what a
 // stream can hold.
-func (ss *streams) deliver(h *wire.Header, responseTopic string, via *broker.Node, e *wire.Envelope) {
-	s := ss.s
-	it := item{step: e.Step, worth: answer, credit: cost(e)}
-	it.fill(h, e)
-	it.Topic, it.ResponseTopic, it.Attempt, it.CacheHit = s.labels.inbox, responseTopic, 1, e.CacheHit
-	switch {
-	case e.Step == wire.Pause:
-		it.pause, it.credit = e.Ask, 0
-	case e.Step == wire.Failed:
-		it.worth, it.Err = failure, fmt.Errorf("%s: %w", who(h.Name, h.ID), &Error{e.Code, e.Text})
-	case e.Step == wire.Last && len(e.Payload) == 0 && e.ContentType == "":
-		it.worth = emptyReturn
-	case e.Ask != 0:
-		it.asked = new(reply)
-		it.asked.init(s, h, via, e.Ask, false, true)
-	}
-
-	sh := ss.shard(e.Answer)
-	sh.mu.Lock()
+func (ss *streams) deliver(from *intake.Origin, e *wire.Envelope) {
+	it := newItem(ss.s, from, e)
 	wanted, room := false, 0
-	if st := sh.open[e.Answer]; st != nil {
-		if it.source = st.sourceOf(h, e); it.source >= 0 {
-			it.ContentType, it.MessageID = cmp.Or(e.ContentType, st.contentType), cmp.Or(e.ID, st.messageID)
+	if st := ss.lock(e.Answer); st != nil {
+		if it.source = st.sourceOf(from, e); it.source >= 0 {
 			if wanted = true; !st.add(e.Seq, &it) {
 				room = window - st.sources[it.source].unread
 			}
 		}
+		st.mu.Unlock()
 	}
-	sh.mu.Unlock()
 
 	// A Pause is answered when the reader gets to it. If the responder asks
 	// again before that, it gets what room a slow reader has made so far.
 	if e.Step == wire.Pause && !wanted {
-		s.grant(h.Token, e.Ask, wire.Stop, 0)
+		ss.s.grant(from.Token, e.Ask, wire.Stop, 0)
 	} else if e.Step == wire.Pause && room > 0 {
-		s.grant(h.Token, e.Ask, wire.Resume, room)
+		ss.s.grant(from.Token, e.Ask, wire.Resume, room)
 	}
 }
 
@@ -171,56 +199,42 @@ func (ss *streams) Published(id uint64, err error) {
 	if errors.Is(err, roster.ErrGone) {
 		err = fmt.Errorf("%w: %w", ErrResponderLost, err)
 	}
-	sh := ss.shard(id)
-	sh.mu.Lock()
-	defer sh.mu.Unlock()
-	if st := sh.open[id]; st != nil {
+	if st := ss.lock(id); st != nil {
+		defer st.mu.Unlock()
 		st.end(err)
 	}
 }
 
 // watch sweeps the streams for as long as any is open.
 func (ss *streams) watch(ctx context.Context) {
-	for wait.Sleep(ctx, min(sweepInterval, ss.s.timeout.Duration/8), nil) {
-		if ss.unwatched.Store(true); ss.sweep() == 0 && wait.On(ctx).For(ss.opened) != nil {
-			return
+	for wait.Sleep(ctx, min(sweepInterval, ss.s.timeout.Duration/16), nil) {
+		ss.mu.Lock()
+		slots := *ss.slots.Load()
+		idle := len(ss.free) == len(slots)
+		ss.unwatched = idle
+		ss.mu.Unlock()
+		if idle {
+			_ = wait.On(ctx).For(ss.opened) // the loop's condition sees the end of ctx
+			continue
 		}
-		ss.unwatched.Store(false)
-	}
-}
-
-// sweep ends what will never finish, and returns how many streams are open.
-func (ss *streams) sweep() (open int) {
-	r, now := ss.s.roster, time.Now()
-	for i := range ss.shards {
-		sh := &ss.shards[i]
-		sh.mu.Lock()
-		open += len(sh.open)
-		for _, st := range sh.open {
-			if st.swept && !st.over {
-				st.sweep(r.View(), r.SaidGoodbye, now) // under the lock, the view is no older than the stream's
-				r.Hurry()
-			}
-			if st.swept = true; st.patient && !st.over {
-				st.checkSilence(ss.s.timeout.Duration, now)
-			}
+		now := time.Now()
+		for _, st := range slots {
+			st.sweep(now)
 		}
-		sh.mu.Unlock()
 	}
-	return open
 }
 
 // close ends every stream with ErrClosed, and refuses new ones.
 func (ss *streams) close() {
 	ss.stop()
 	ss.sweeping.Wait()
-	for i := range ss.shards {
-		sh := &ss.shards[i]
-		sh.mu.Lock()
-		for _, st := range sh.open {
+	ss.mu.Lock()
+	slots := *ss.slots.Swap(nil)
+	ss.mu.Unlock()
+	for _, st := range slots {
+		if st.mu.Lock(); st.open {
 			st.end(ErrClosed)
 		}
-		sh.open = nil
-		sh.mu.Unlock()
+		st.mu.Unlock()
 	}
 }

@@ -95,7 +95,7 @@ func (sub *subscription) open() error {
 	feed := broker.Feed{Channel: names.Shared(s.Name, sub.contentType), Ready: 1}
 	if sub.broadcast {
 		// A new name each time: nsqd may still be deleting the last channel.
-		feed.Channel, feed.Dropped = names.Own(strconv.FormatUint(s.asks.Add(1), 36)+"."+s.Name, s.token), sub.dropped
+		feed.Channel, feed.Dropped = names.Own(strconv.FormatUint(s.serial.Add(1), 36)+"."+s.Name, s.token), sub.dropped
 	}
 	for _, topic := range slices.Compact([]string{s.labels.topic(sub.contentType), s.space.Private(s.Name, sub.contentType)}) {
 		feed.Topic, feed.Receive = topic, sub.receiver(topic)

@@ -61,7 +61,7 @@ func (n *Node) dial(ctx context.Context, limits *limits, beat time.Duration, fir
 	c.socket, c.w, c.r = socket, socket, bufio.NewReaderSize(socket, 16<<10)
 	n.cluster.running.Go(c.watch)
 
-	err = c.handshake(&n.cluster.config, n.api.host, beat, limits.messageTimeout)
+	err = c.handshake(&n.cluster.config, n.api.host, beat, limits)
 	if err == nil && first != nil {
 		_, err = c.ask(first)
 	}
@@ -71,15 +71,20 @@ func (n *Node) dial(ctx context.Context, limits *limits, beat time.Duration, fir
 	return c, nil
 }
 
-func (c *conn) handshake(config *Config, host string, beat, messageTimeout time.Duration) error {
+func (c *conn) handshake(config *Config, host string, beat time.Duration, limits *limits) error {
 	identify, err := nsq.Identify(map[string]any{
 		"client_id":           config.ClientID,
 		"user_agent":          "colony",
 		"feature_negotiation": true,
 		"tls_v1":              config.TLS != nil,
 		"heartbeat_interval":  beat.Milliseconds(),
-		"msg_timeout":         messageTimeout.Milliseconds(),
-		"output_buffer_size":  -1, // or a lone message waits for nsqd's flush timer
+		"msg_timeout":         limits.messageTimeout.Milliseconds(),
+		// With a large buffer, a lone message waits for nsqd's flush timer. With
+		// none, each takes three writes. With the smallest, one of wire.MinSize
+		// bytes overflows it twice and leaves at once, in two writes. Only a
+		// shorter plain message waits, for the shortest timer there is.
+		"output_buffer_size":    64,
+		"output_buffer_timeout": limits.minFlush.Milliseconds(),
 	})
 	if err != nil {
 		return err

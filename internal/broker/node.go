@@ -52,6 +52,7 @@ type limits struct {
 	memoryQueue    int
 	maxDelay       time.Duration
 	maxHold        time.Duration
+	minFlush       time.Duration
 	messageTimeout time.Duration
 
 	prepared sync.Map // topic → the generation for which Prepare last ran
@@ -143,6 +144,7 @@ func (n *Node) fetchLimits() (*limits, error) {
 		maxMessage:  int(setting("max_msg_size")),
 		memoryQueue: int(setting("mem_queue_size")),
 		maxDelay:    time.Duration(setting("max_req_timeout")),
+		minFlush:    time.Duration(setting("min_output_buffer_timeout")),
 		maxHold:     time.Duration(setting("max_msg_timeout")),
 	}
 	l.messageTimeout = min(messageTimeout, l.maxHold)

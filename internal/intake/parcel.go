@@ -7,12 +7,30 @@ import (
 	"github.com/nsqio/go-nsq"
 
 	"github.com/colonymq/colony/internal/broker"
+	"github.com/colonymq/colony/internal/names"
 	"github.com/colonymq/colony/internal/wire"
 )
 
 // requeueDelay spaces out the redelivery of a bundle of which some envelope
 // could not be published again.
 const requeueDelay = time.Second
+
+// An Origin is the sender of a bundle, and the way back to it.
+type Origin struct {
+	Token    uint64
+	Name, ID string
+	Inbox    string
+	Via      *broker.Node // the node through which the bundle came, if known
+}
+
+// OriginOf returns the origin of a bundle that came through a node.
+func OriginOf(h *wire.Header, via *broker.Node) *Origin {
+	o := &Origin{Token: h.Token, Name: h.Name, ID: h.ID, Via: via}
+	if h.Token != 0 {
+		o.Inbox = names.Inbox(h.Token)
+	}
+	return o
+}
 
 // A Parcel is a received bundle. Its NSQ message is finished once each of its
 // envelopes has been claimed and released.
@@ -22,11 +40,10 @@ type Parcel struct {
 	Link    *broker.Link
 	Message *nsq.Message
 
-	Via           *broker.Node // the node through which it came, if known
-	Topic         string
-	ResponseTopic string
-	Arrived       time.Time
-	Size          int
+	From    *Origin
+	Topic   string
+	Arrived time.Time
+	Size    int
 
 	queue   *Queue
 	next    int // the first envelope not yet taken; guarded by queue.mu
@@ -34,6 +51,9 @@ type Parcel struct {
 	open    atomic.Int32 // envelopes not yet released
 	failed  atomic.Bool
 }
+
+// Now returns the time, at half the cost of time.Now.
+func (p *Parcel) Now() time.Time { return p.Arrived.Add(time.Since(p.Arrived)) }
 
 // A Job is one envelope of a Parcel.
 type Job struct {

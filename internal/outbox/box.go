@@ -27,14 +27,21 @@ const (
 // A Batch is one NSQ message on its way out.
 type Batch struct {
 	body     []byte
-	buffer   *[]byte // holds body while it is pooled; nil if body is sealed and not ours
+	buffer   *buffer // nil if body is sealed and not ours
 	count    int
+	size     int // what it adds to the box's bytes
 	due      time.Time
 	deadline time.Time // the latest of those who wait
 	notices  []Notice
 
 	done chan struct{}
 	err  error
+}
+
+// A buffer is the memory of a Batch, which the next one reuses.
+type buffer struct {
+	body    []byte
+	notices []Notice
 }
 
 // Wait returns nil once an nsqd has accepted the batch.
@@ -75,24 +82,24 @@ func (b *box) add(e *wire.Envelope) (*Batch, error) {
 		size := len(batch.body)
 		if batch.buffer != nil && batch.due.Equal(due) && batch.count < maxEnvelopes && size+len(e.Payload) < room {
 			if body := e.Append(batch.body); len(body) <= room {
-				batch.body, b.bytes = body, b.bytes+len(body)-size
+				batch.body, batch.size, b.bytes = body, len(body), b.bytes+len(body)-size
 				batch.count++
 				return batch, nil
 			}
 		}
 	}
 
-	buffer, _ := b.outbox.buffers.Get().(*[]byte)
-	if buffer == nil {
-		buffer = new([]byte)
+	buf, _ := b.outbox.buffers.Get().(*buffer)
+	if buf == nil {
+		buf = new(buffer)
 	}
 	header := b.header
 	header.Due = max(e.NotBefore, 0)
-	body := e.Append(header.Begin(*buffer))
+	body := e.Append(header.Begin(buf.body))
 	if len(body) > limit {
 		return nil, tooLarge(len(body), limit)
 	}
-	batch := &Batch{body: body, buffer: buffer, count: 1, due: due, done: make(chan struct{})}
+	batch := &Batch{body: body, notices: buf.notices, buffer: buf, count: 1, size: len(body), due: due, done: make(chan struct{})}
 	b.queue, b.bytes = append(b.queue, batch), b.bytes+len(body)
 	return batch, nil
 }
@@ -153,7 +160,7 @@ func (b *box) relieve() {
 func (b *box) send(batches []*Batch) {
 	for _, batch := range batches {
 		if batch.buffer != nil {
-			wire.Seal(batch.body)
+			batch.body = wire.Seal(batch.body)
 		}
 	}
 	for failures := 0; ; failures++ {
@@ -203,7 +210,7 @@ func (b *box) finish(batches []*Batch, err error) {
 	}
 	b.mu.Lock()
 	for _, batch := range batches {
-		if b.bytes -= len(batch.body); b.last == batch {
+		if b.bytes -= batch.size; b.last == batch {
 			b.last = nil
 		}
 	}
@@ -211,12 +218,12 @@ func (b *box) finish(batches []*Batch, err error) {
 	b.room.Broadcast()
 
 	for _, batch := range batches {
-		if batch.buffer != nil {
-			*batch.buffer = batch.body
-			b.outbox.buffers.Put(batch.buffer)
-		}
 		for _, n := range batch.notices {
 			n.Waiter.Published(n.Tag, err)
+		}
+		if clear(batch.notices); batch.buffer != nil {
+			*batch.buffer = buffer{batch.body, batch.notices[:0]}
+			b.outbox.buffers.Put(batch.buffer)
 		}
 		batch.body, batch.notices, batch.err = nil, nil, err
 		close(batch.done)

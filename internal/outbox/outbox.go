@@ -47,7 +47,7 @@ type Outbox struct {
 	roster  *roster.Roster
 	space   names.Space
 	sender  wire.Header
-	buffers sync.Pool // of *[]byte
+	buffers sync.Pool // of *buffer
 	running sync.WaitGroup
 	recent  atomic.Pointer[box] // envelopes come in runs, so this spares most lookups
 	parked  chan *box           // flushers with nothing to do receive here
@@ -94,7 +94,7 @@ func (o *Outbox) AddWhole(l wait.Limit, d Dest, body []byte, due time.Time, n No
 		return nil, err
 	}
 	defer b.mu.Unlock()
-	batch := &Batch{body: body, due: due, done: make(chan struct{})}
+	batch := &Batch{body: body, size: len(body), due: due, done: make(chan struct{})}
 	b.queue, b.bytes = append(b.queue, batch), b.bytes+len(body)
 	b.await(batch, l, n)
 	return batch, nil

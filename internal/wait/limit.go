@@ -33,6 +33,10 @@ func Never(d time.Duration) Limit {
 
 // For waits until it can receive from c, or returns why it may wait no longer.
 func (l Limit) For(c <-chan struct{}) error {
+	if l.expired == nil && l.ctx.Done() == nil {
+		<-c // much cheaper than a select
+		return nil
+	}
 	select {
 	case <-c:
 		return nil

@@ -21,6 +21,9 @@ const (
 	// Headroom is what a publisher leaves free below nsqd's size limit, so that
 	// its message still fits when the header grows for a retry or a dead letter.
 	Headroom = 256
+	// MinSize is the size to which a bundle is padded, with empty records, so
+	// that nsqd's output buffer never holds one back.
+	MinSize = 96
 
 	checksumAt = len(Magic) + 1
 	headerAt   = checksumAt + 4
@@ -105,8 +108,11 @@ func (h *Header) Begin(buf []byte) []byte {
 	return appendString(b, h.Reason)
 }
 
-// Seal writes the checksum of a finished bundle and returns it.
+// Seal pads a finished bundle, writes its checksum and returns it.
 func Seal(b []byte) []byte {
+	for len(b) < MinSize {
+		b = append(b, 0, 0, 0, 0)
+	}
 	binary.LittleEndian.PutUint32(b[checksumAt:], crc32.Checksum(b[headerAt:], castagnoli))
 	return b
 }
@@ -150,12 +156,16 @@ func Decode(body []byte) (Bundle, error) {
 	b.Hops, b.Attempts, b.Failures, b.Reason = r.int(), r.int(), r.int(), r.string()
 
 	count := 0
-	for ahead := r; len(ahead.rest) > 0; count++ {
-		ahead.record()
+	for ahead := r; len(ahead.rest) > 0; {
+		if len(ahead.record()) > 0 {
+			count++
+		}
 	}
-	b.Records = make([][]byte, count)
-	for i := range b.Records {
-		b.Records[i] = r.record()
+	b.Records = make([][]byte, 0, count)
+	for len(r.rest) > 0 {
+		if record := r.record(); len(record) > 0 {
+			b.Records = append(b.Records, record)
+		}
 	}
 	if r.bad {
 		return Bundle{}, errField
