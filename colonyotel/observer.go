@@ -1,0 +1,129 @@
+// Package colonyotel gives colony services OpenTelemetry traces and metrics:
+//
+//	s, err := colony.Open(ctx, colony.Config{Name: "orders", Observer: colonyotel.New()})
+//
+// A trace follows a message from service to service, and through its retries,
+// as W3C trace context and baggage in Message.Header. A function given to Handle
+// finds its span in its context. The channel API has no contexts, so there
+// [Context] takes one out of a message and [Attach] puts one in.
+//
+// Spans, metrics and attributes are named by OpenTelemetry's conventions for
+// messaging. What those do not cover starts with "colony.".
+package colonyotel
+
+import (
+	"context"
+	"fmt"
+	"time"
+
+	"go.opentelemetry.io/otel"
+	"go.opentelemetry.io/otel/attribute"
+	"go.opentelemetry.io/otel/codes"
+	"go.opentelemetry.io/otel/metric"
+	"go.opentelemetry.io/otel/propagation"
+	semconv "go.opentelemetry.io/otel/semconv/v1.45.0"
+	"go.opentelemetry.io/otel/trace"
+
+	"github.com/colonymq/colony"
+)
+
+const scope = "github.com/colonymq/colony/colonyotel"
+
+// An Option adjusts [New]. One that is given nil keeps the default.
+type Option func(*options)
+
+type options struct {
+	traces     trace.TracerProvider
+	metrics    metric.MeterProvider
+	propagator propagation.TextMapPropagator
+}
+
+// WithTracerProvider sets where spans go. The default is the global provider.
+func WithTracerProvider(p trace.TracerProvider) Option { return func(o *options) { o.traces = p } }
+
+// WithMeterProvider sets where metrics go. The default is the global provider.
+func WithMeterProvider(p metric.MeterProvider) Option { return func(o *options) { o.metrics = p } }
+
+// WithPropagator sets the form in which a context travels in Message.Header.
+// The default is W3C trace context and baggage, and not the global propagator,
+// which carries nothing until it is set.
+func WithPropagator(p propagation.TextMapPropagator) Option {
+	return func(o *options) { o.propagator = p }
+}
+
+// An Observer turns what services do into spans and metrics. Any number of
+// services may share one.
+type Observer struct {
+	tracer trace.Tracer
+	meters meters
+	// remote is the form of a context between services. local adds W3C's to it,
+	// which lets Context and Attach work without knowing the Observer.
+	remote, local propagation.TextMapPropagator
+}
+
+var _ colony.Observer = (*Observer)(nil)
+
+// New returns an Observer for colony.Config. The global providers may be set
+// before or after.
+func New(opts ...Option) *Observer {
+	var c options
+	for _, opt := range opts {
+		if opt != nil {
+			opt(&c)
+		}
+	}
+	if c.traces == nil {
+		c.traces = otel.GetTracerProvider()
+	}
+	if c.metrics == nil {
+		c.metrics = otel.GetMeterProvider()
+	}
+	o := &Observer{
+		tracer: c.traces.Tracer(scope, trace.WithSchemaURL(semconv.SchemaURL)),
+		meters: newMeters(c.metrics.Meter(scope, metric.WithSchemaURL(semconv.SchemaURL))),
+		remote: w3c, local: w3c,
+	}
+	if c.propagator != nil {
+		o.remote, o.local = c.propagator, propagation.NewCompositeTextMapPropagator(c.propagator, w3c)
+	}
+	return o
+}
+
+// Begin starts the span of an operation. Services call it; programs need not.
+func (o *Observer) Begin(ctx context.Context, a colony.Activity) (context.Context, map[string]string, func(error)) {
+	header, kind, form := a.Message.Header, trace.SpanKindProducer, o.remote
+	switch {
+	case receives(a.Operation):
+		ctx, kind, form = extract(ctx, o.remote, header), trace.SpanKindConsumer, o.local
+	case !trace.SpanContextFromContext(ctx).IsValid():
+		ctx = extract(ctx, o.local, header) // it is being forwarded, or has been through Attach
+	}
+
+	attrs := operationAttributes(a)
+	ctx, span := o.tracer.Start(ctx, string(a.Operation)+" "+text(a.Message.ContentType),
+		trace.WithSpanKind(kind), trace.WithAttributes(attrs...))
+	if span.IsRecording() {
+		span.SetAttributes(messageAttributes(a)...)
+	}
+
+	start := time.Now()
+	return ctx, inject(ctx, form, header), func(err error) {
+		if err != nil {
+			class := semconv.ErrorTypeKey.String(errorType(err))
+			attrs = append(attrs, class)
+			span.SetAttributes(class)
+			span.SetStatus(codes.Error, text(fmt.Sprint(err))) // fmt survives an Error method that panics
+		}
+		o.meters.record(ctx, a.Operation, time.Since(start), attribute.NewSet(attrs...), err)
+		span.End()
+	}
+}
+
+// Count adds to a counter. Services call it; programs need not.
+func (o *Observer) Count(service string, c colony.Counter, contentType string, n int) {
+	if counter, ok := o.meters.counters[c]; ok {
+		counter.Add(context.Background(), int64(n), metric.WithAttributes(serviceAttributes(service, contentType)...))
+	}
+}
+
+func receives(op colony.Operation) bool { return op == colony.Handling || op == colony.Consuming }
