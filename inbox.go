@@ -10,6 +10,7 @@ import (
 	"github.com/colonymq/colony/internal/broker"
 	"github.com/colonymq/colony/internal/intake"
 	"github.com/colonymq/colony/internal/names"
+	"github.com/colonymq/colony/internal/outbox"
 	"github.com/colonymq/colony/internal/wait"
 	"github.com/colonymq/colony/internal/wire"
 )
@@ -99,13 +100,22 @@ func (s *Service) receiveReplies(b *wire.Bundle, via *broker.Node) error {
 		if err := e.Decode(record); err != nil {
 			return err
 		}
-		if e.Step == wire.Resume || e.Step == wire.Stop {
+		switch e.Step {
+		case wire.Resume, wire.Stop:
 			s.resume(&e)
-		} else {
+		case wire.Busy:
+			s.outbox.Hold(outbox.Dest{ContentType: e.ContentType, Service: b.Name, Instance: b.Token}, 3*directDelay)
+		default:
 			s.streams.deliver(from, &e)
 		}
 	}
 	return nil
+}
+
+// signal sends flow control to an instance without waiting. If it is lost, its
+// cause will come up again.
+func (s *Service) signal(to uint64, e *wire.Envelope) {
+	_, _ = s.outbox.Add(wait.Never(time.Second), outbox.Dest{Kind: wire.Replies, Instance: to}, e, outbox.Notice{})
 }
 
 // receiveDirect takes messages that only this instance can handle. nsqd need
@@ -118,6 +128,10 @@ func (s *Service) receiveDirect(p *intake.Parcel, via *broker.Node, attempts int
 	case sub != nil && sub.ctx.Err() == nil && !sub.queue.Full():
 		sub.put(p, via)
 	case s.accepting.Err() == nil && (sub != nil || attempts < orphanAttempts):
+		if !p.Requeued {
+			// An ephemeral channel drops what does not fit, so the sender must wait.
+			s.signal(p.Token, &wire.Envelope{Step: wire.Busy, ContentType: p.ContentType})
+		}
 		return errLater
 	default:
 		s.orphan(&p.Header, p.Records, wait.Never(s.timeout.Duration))

@@ -9,7 +9,6 @@ import (
 	"time"
 
 	"github.com/colonymq/colony/internal/intake"
-	"github.com/colonymq/colony/internal/outbox"
 	"github.com/colonymq/colony/internal/roster"
 	"github.com/colonymq/colony/internal/wait"
 	"github.com/colonymq/colony/internal/wire"
@@ -185,10 +184,9 @@ func (ss *streams) deliver(from *intake.Origin, e *wire.Envelope) {
 	}
 }
 
-// grant answers a responder's Pause. If that fails, the responder asks again.
+// grant answers a responder's Pause.
 func (s *Service) grant(responder, pause uint64, step wire.Step, credit int) {
-	e := wire.Envelope{Answer: pause, Step: step, Seq: uint64(max(credit, 0))}
-	_, _ = s.outbox.Add(wait.Never(time.Second), outbox.Dest{Kind: wire.Replies, Instance: responder}, &e, outbox.Notice{})
+	s.signal(responder, &wire.Envelope{Answer: pause, Step: step, Seq: uint64(max(credit, 0))})
 }
 
 // Published ends a stream whose request could not be published.

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"runtime"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/colonymq/colony/internal/broker"
@@ -23,6 +24,8 @@ const (
 	maxQueued = 4 << 20
 	maxSpare  = 16
 )
+
+var errHeld = errors.New("the receiver is behind with its direct messages")
 
 // A Batch is one NSQ message on its way out.
 type Batch struct {
@@ -54,13 +57,14 @@ func (b *Batch) Wait(l wait.Limit) error {
 
 // A box queues the batches of one destination.
 type box struct {
-	outbox   *Outbox
-	dest     Dest
-	topic    string
-	header   wire.Header
-	audience roster.Audience
-	channels []string // durable channels that the topic must have
-	room     wait.Signal
+	outbox    *Outbox
+	dest      Dest
+	topic     string
+	header    wire.Header
+	audience  roster.Audience
+	channels  []string // durable channels that the topic must have
+	room      wait.Signal
+	heldUntil atomic.Pointer[time.Time]
 
 	mu       sync.Mutex
 	queue    []*Batch // not yet taken by a flusher; the last may still grow
@@ -189,6 +193,9 @@ func (b *box) send(batches []*Batch) {
 
 func (b *box) try(l wait.Limit, batches []*Batch) (accepted int, err error) {
 	node, generation, err := b.outbox.roster.Pick(b.topic, b.audience)
+	if until := b.heldUntil.Load(); err == nil && until != nil && time.Now().Before(*until) {
+		err = errHeld
+	}
 	if err == nil && b.audience.Instance == 0 {
 		err = node.Prepare(l, b.topic, generation, b.channels...)
 	}

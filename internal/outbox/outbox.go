@@ -100,6 +100,13 @@ func (o *Outbox) AddWhole(l wait.Limit, d Dest, body []byte, due time.Time, n No
 	return batch, nil
 }
 
+// Hold sends nothing to a destination for a while. Its senders wait.
+func (o *Outbox) Hold(d Dest, duration time.Duration) {
+	if b := o.find(d); b != nil {
+		b.heldUntil.Store(new(time.Now().Add(duration)))
+	}
+}
+
 // Close refuses further envelopes and waits for those that are queued. Close
 // the roster and the cluster first to make them fail at once.
 func (o *Outbox) Close() {

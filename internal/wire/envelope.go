@@ -35,7 +35,7 @@ type Envelope struct {
 // A Step is what a reply does to its stream.
 type Step uint8
 
-// The steps. The last three are flow control.
+// The steps. The last four are flow control.
 const (
 	More   Step = iota // a response, and more may follow
 	Last               // a response, and the responder has finished
@@ -44,6 +44,7 @@ const (
 	Pause              // the responder has used its credit, and waits for an answer to Ask
 	Resume             // to a Pause: here is new credit
 	Stop               // to a Pause: nobody reads any more
+	Busy               // not part of a stream: hold back direct messages of ContentType for a moment
 )
 
 // The flags that every event or call needs come first, so that they fit in
@@ -67,7 +68,7 @@ const (
 // Append adds the envelope to a bundle as one record.
 func (e *Envelope) Append(b []byte) []byte {
 	flags := bit(e.ID != "", hasID) | bit(e.Time != 0, hasTime) | bit(e.Ask != 0, hasAsk) |
-		bit(e.Deadline != 0, hasDeadline) | bit(e.Answer != 0, hasAnswer) | bit(e.Shared, isShared) |
+		bit(e.Deadline != 0, hasDeadline) | bit(e.Answer != 0 || e.Step == Busy, hasAnswer) | bit(e.Shared, isShared) |
 		bit(e.Endless, isEndless) | bit(len(e.Header) > 0, hasHeader) | bit(e.NotBefore != 0, hasNotBefore) |
 		bit(e.CacheKey != "", hasCacheKey) | bit(e.CacheHit, isCacheHit) |
 		bit(e.ContentType != "", hasContentType) | bit(e.Code != "" || e.Text != "", hasError)
