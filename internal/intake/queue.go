@@ -7,9 +7,12 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"github.com/colonymq/colony/internal/wait"
 )
+
+const layoffInterval = 5 * time.Second
 
 // Config connects a Queue to its subscription.
 type Config struct {
@@ -30,20 +33,22 @@ type Queue struct {
 	config Config
 	quiet  wait.Signal // once draining, fires when a parcel is settled or a worker rests
 
-	mu       sync.Mutex
-	wake     sync.Cond
-	lanes    []*lane
-	turn     int   // the lane to serve next
-	resumed  []Job // go before any lane
-	parcels  map[*Parcel]struct{}
-	waiting  int // envelopes in lanes
-	bytes    int // of the parcels in lanes
-	workers  int
-	busy     int
-	parked   int
-	rousing  bool // a worker has been woken and has not yet looked
-	draining bool
-	stopped  atomic.Bool // set under mu
+	mu        sync.Mutex
+	wake      sync.Cond
+	lanes     []*lane
+	turn      int   // the lane to serve next
+	resumed   []Job // go before any lane
+	parcels   map[*Parcel]struct{}
+	waiting   int // envelopes in lanes
+	bytes     int // of the parcels in lanes
+	workers   int
+	busy      int
+	parked    int
+	rousing   bool // a worker has been woken and has not yet looked
+	layoffs   int
+	layoffDue bool
+	draining  bool
+	stopped   atomic.Bool // set under mu
 	flow
 }
 
@@ -127,7 +132,9 @@ func (q *Queue) work() {
 		defer q.mu.Unlock()
 		if q.workers--; running.Parcel != nil {
 			q.busy--
-			q.rouse()
+		}
+		if q.waiting+len(q.resumed) > 0 {
+			q.rouse() // it came while this worker still counted
 		}
 		q.quiet.Broadcast()
 	}()
@@ -136,7 +143,9 @@ func (q *Queue) work() {
 	for q.rousing = false; !q.stopped.Load(); {
 		job, ok := q.take()
 		if !ok {
-			q.park()
+			if !q.park() {
+				break
+			}
 			continue
 		}
 		if q.busy++; q.waiting+len(q.resumed) > 0 {
@@ -154,14 +163,30 @@ func (q *Queue) work() {
 	q.mu.Unlock()
 }
 
-func (q *Queue) park() {
+// park waits for work, and reports whether the worker is to go on.
+func (q *Queue) park() bool {
 	if q.starved(); q.draining {
 		q.quiet.Broadcast()
 	}
+	if !q.layoffDue {
+		q.layoffDue = true
+		time.AfterFunc(layoffInterval, q.layOff)
+	}
+	layoffs := q.layoffs
 	q.parked++
 	q.wake.Wait()
 	q.parked--
 	q.rousing = false
+	return q.layoffs == layoffs || q.waiting+len(q.resumed) > 0
+}
+
+// layOff ends the workers that are idle.
+func (q *Queue) layOff() {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	q.layoffDue = false
+	q.layoffs++
+	q.wake.Broadcast()
 }
 
 // take returns the next job. Lanes take turns, so that a backlog on one nsqd

@@ -149,11 +149,14 @@ func (o *Outbox) dispatch(b *box) {
 	default:
 	}
 	o.running.Go(func() {
+		layoff := time.NewTicker(5 * time.Second)
+		defer layoff.Stop()
 		for b := b; b != nil; o.spare.Add(-1) {
 			b.flush()
 			if b = nil; o.spare.Add(1) <= maxSpare {
 				select {
 				case b = <-o.parked:
+				case <-layoff.C:
 				case <-o.done:
 				}
 			}

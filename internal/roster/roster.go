@@ -32,6 +32,9 @@ const (
 	Lease     = 3 * time.Second
 	heartbeat = time.Second
 	maxSkew   = time.Second
+	// burst is the RDY count. It is small so that, when hundreds start at once,
+	// the work waits in nsqd and does not crowd out the heartbeats.
+	burst = 4
 )
 
 // Config describes the instance that a Roster belongs to.
@@ -48,7 +51,7 @@ type Config struct {
 
 // A Roster is one instance's knowledge of the colony.
 type Roster struct {
-	changed wait.Signal
+	changed wait.Signal // fires when a path opens, syncs or closes
 	config  Config
 	topic   string
 	header  wire.Header
@@ -86,7 +89,7 @@ func New(config Config) *Roster {
 	r.table.learn(&r.header, wire.Profile{Born: time.Now().UnixNano(), Version: 1}, time.Now())
 	r.sub = config.Cluster.Subscribe(broker.Feed{
 		Topic: r.topic, Channel: names.Own(config.Name, config.Token),
-		Ready: 1024, Heartbeat: heartbeat, Essential: true,
+		Ready: burst, Heartbeat: heartbeat, Essential: true,
 		Receive: func(link *broker.Link, m *nsq.Message) {
 			if b, err := wire.Decode(m.Body); err == nil {
 				r.Receive(link.Node, b)
@@ -196,11 +199,12 @@ func (r *Roster) Receive(node *broker.Node, b wire.Bundle) {
 	}
 	r.table.heard(b.Token, node, &note, now)
 	r.answered(b.Token, node, &note, now)
-	if note.Ask && r.ctx.Err() == nil {
+	// A change comes through every node under one Seq, and needs one answer.
+	if m := r.table.members[b.Token]; note.Ask && m != nil && m.answered != note.Seq && r.ctx.Err() == nil {
+		m.answered = note.Seq
 		r.tell(node, names.Inbox(b.Token), wire.Note{Answers: note.Seq})
 	}
 	r.mu.Unlock()
-	r.changed.Broadcast()
 
 	switch {
 	case note.Alarm:

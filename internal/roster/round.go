@@ -19,6 +19,7 @@ type round struct {
 	seq     uint64
 	node    *broker.Node // the only one to be used, or nil for any
 	sent    time.Time
+	heard   time.Time // of the last answer
 	waiting map[uint64]bool
 	done    chan struct{}
 }
@@ -31,7 +32,7 @@ func (r *Roster) ask(node *broker.Node, waiting map[uint64]bool) *round {
 		return !waits || left || token == r.config.Token
 	})
 	r.seq++
-	round := &round{seq: r.seq, node: node, sent: time.Now(), waiting: waiting, done: make(chan struct{})}
+	round := &round{seq: r.seq, node: node, sent: time.Now(), heard: time.Now(), waiting: waiting, done: make(chan struct{})}
 	if len(waiting) == 0 {
 		close(round.done)
 	}
@@ -44,16 +45,20 @@ func (r *Roster) ask(node *broker.Node, waiting map[uint64]bool) *round {
 	return round
 }
 
+// await returns when all have answered, or nobody has for a Lease. While answers
+// keep coming, the colony is merely busy, and asking again would add to that.
 func (r *Roster) await(ctx context.Context, round *round) {
-	ctx, cancel := context.WithTimeout(ctx, Lease)
+	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	defer context.AfterFunc(r.ctx, cancel)()
-	for over := false; !over; {
-		over = !wait.Sleep(ctx, askAgain, round.done)
+	for pause := askAgain; pause > 0; {
+		alive := wait.Sleep(ctx, pause, round.done)
 		r.mu.Lock()
-		if over = over || len(round.waiting) == 0; over {
+		silence := time.Since(round.heard)
+		if pause = min(askAgain, Lease-silence); !alive || len(round.waiting) == 0 || pause <= 0 {
+			pause = 0
 			delete(r.rounds, round)
-		} else {
+		} else if silence >= askAgain/2 {
 			r.remind(round)
 		}
 		r.mu.Unlock()
@@ -80,6 +85,9 @@ func (r *Roster) answered(token uint64, node *broker.Node, note *wire.Note, now 
 			r.checkClock(token, note.Clock, round.sent, now)
 		}
 		if note.Gone || note.Answers >= round.seq && (round.node == nil || round.node == node) {
+			if round.waiting[token] && !note.Gone {
+				round.heard = now
+			}
 			round.excuse(token)
 		}
 	}

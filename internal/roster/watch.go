@@ -66,6 +66,9 @@ func (r *Roster) poll(raiseAlarm bool) (looked bool) {
 			if vanished && raiseAlarm {
 				r.tell(n, r.topic, wire.Note{Alarm: true})
 			}
+			if len(r.rounds) > 0 {
+				doubtful = nil // they are being asked already
+			}
 			for _, token := range doubtful {
 				r.tell(n, names.Inbox(token), wire.Note{Ask: true})
 			}
@@ -94,7 +97,6 @@ func (r *Roster) expire(looked bool) (next time.Time) {
 		}
 	}
 	r.mu.Unlock()
-	r.changed.Broadcast()
 	for _, m := range removed {
 		if !m.Gone {
 			r.config.Logger.Info("colony: an instance went without a goodbye", "peer", m.Name, "peer_id", m.ID)
