@@ -158,3 +158,17 @@ func TestDropsAreCountedUnderNamesThatAreValidUTF8(t *testing.T) {
 	colonyotel.New(r.options...).Count("caf\xe9", colony.Dropped, "men\xfc", 7)
 	r.requireCount(7, "colony.multicast.dropped", "colony.service", "caf\uFFFD", destination, "men\uFFFD")
 }
+
+func TestAMessageThatConsumeLeavesIsNotCounted(t *testing.T) {
+	t.Parallel()
+	r := newRig(t)
+	s, note := r.service("reader"), colony.Message{ContentType: "note"}
+	require.NoError(t, s.Publish(t.Context(), note, note, note))
+	require.NoError(t, s.Consume("note", func(notes <-chan colony.Message) error {
+		receive(t, notes)
+		r.requireCount(1, "messaging.client.consumed.messages") // by now the next is on offer
+		return nil
+	}))
+	require.NoError(t, s.Shutdown(t.Context()))
+	r.requireCount(1, "messaging.client.consumed.messages")
+}

@@ -96,8 +96,10 @@ func TestRetriesAndTheDeadLetterStayInTheTrace(t *testing.T) {
 		"front:publish letter > mail:handle letter",
 		"front:publish letter > support:handle "+dead,
 	)
-	attempt := 0
+	id, attempt := attributes(spans[0].Attributes)["messaging.message.id"], 0
+	require.NotEmpty(t, id)
 	for _, span := range spans {
+		assert.Equal(t, id, attributes(span.Attributes)["messaging.message.id"], span.Name)
 		if span.Name == "handle letter" {
 			attempt++
 			assert.Equal(t, sdktrace.Status{Code: codes.Error, Description: "busy"}, span.Status)
