@@ -67,7 +67,8 @@ func (c *Cache) Delete(ctx context.Context, key string) error {
 //
 // Others may be waiting for the load, so its context has ctx's values but is
 // not cancelled with it. It ends at ctx's deadline or after Config.Timeout,
-// whichever is later. If the cache is unavailable for 3 s, Fetch just loads.
+// whichever is later. Once the cache has been unavailable for 3 s, Fetch just
+// loads, and stores nothing.
 func (c *Cache) Fetch(ctx context.Context, key string, ttl time.Duration, load func(context.Context) ([]byte, error)) ([]byte, error) {
 	err := c.check(ttl)
 	if load == nil {

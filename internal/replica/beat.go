@@ -1,6 +1,8 @@
 package replica
 
 import (
+	"maps"
+
 	"github.com/colonymq/colony/internal/broker"
 	"github.com/colonymq/colony/internal/wire"
 )
@@ -94,10 +96,14 @@ func (s *Store) land(ss *session, now int64) {
 			return
 		}
 	}
-	// What a newer link missed came through the others, before this beat.
-	for n, link := range b.links {
-		ss.links[n] = link
+	for token, p := range s.peers {
+		if p.barrier == b.seq {
+			p.barrier = 0
+			s.acknowledge(ss, token, p)
+		}
 	}
+	// What a newer link missed came through the others, before this beat.
+	maps.Copy(ss.links, b.links)
 	ss.flying, ss.proven, ss.lease = nil, true, b.sent+int64(lease)
 	if b.body, b.returned = nil, now; b.writes > 0 {
 		ss.unacked = append(ss.unacked, b)
@@ -128,7 +134,7 @@ func (s *Store) confirmed(b *beat, now int64) bool {
 		return true
 	}
 	for token, p := range s.peers {
-		if p.acked < b.seq && p.holdsLease(now) && (p.next > 0 || !s.config.Roster.SaidGoodbye(token)) {
+		if !p.has(b) && p.holdsLease(now) && (p.next > 0 || !s.config.Roster.SaidGoodbye(token)) {
 			return false
 		}
 	}

@@ -35,14 +35,17 @@ type flight struct {
 }
 
 // Fetch returns the value of a key, which the caller must not change, and
-// whether this call loaded it.
+// whether this call loaded it. Once the cache has been unavailable for a lease,
+// it just loads.
 func (s *Store) Fetch(ctx context.Context, key wire.Key, ttl time.Duration, load Loader) (value []byte, loaded bool, err error) {
 	if value, ok := s.Peek(key); ok {
 		return value, false, nil
 	}
 	l := s.config.Timeout.Limit(ctx, time.Now())
+	s.Start()
 	for l.Err() == nil {
-		short, cancel := l.Within(roster.Lease)
+		// In a long outage only the first callers wait.
+		short, cancel := l.Within(roster.Lease - time.Duration(s.clock.local()-s.lastServed.Load()))
 		ss, err := s.await(wait.On(short))
 		cancel()
 		switch {

@@ -18,11 +18,17 @@ type peer struct {
 	via     *broker.Node // through which it was last heard
 	session int64
 	synced  bool
-	next    uint64              // the Seq that is due; 0 until it has been heard
-	early   map[uint64][][]byte // the entries of beats that overtook it
-	acked   uint64              // it has our beats up to this one
-	acks    []wire.Frame        // that do not count until its claims are here
+	first   uint64          // the Seq of the first beat that we heard
+	next    uint64          // the Seq that is due; 0 until it has been heard
+	early   map[uint64]bool // the beats that overtook it
+	barrier uint64          // if not 0, our beat that must return before we acknowledge
+	acked   wire.Frame      // its latest acknowledgement that counts
+	acks    []wire.Frame    // that do not count until its claims are here
 }
+
+// has reports whether the peer has one of our beats. What it acknowledged in an
+// earlier session went with that session's copy.
+func (p *peer) has(b *beat) bool { return p.acked.Seq >= b.seq && p.acked.Clock >= p.session }
 
 func (p *peer) holdsLease(now int64) bool { return !p.gone && now < p.expires }
 
@@ -76,8 +82,8 @@ func (s *Store) receive(via *broker.Node, link *broker.Link, b wire.Bundle) {
 	// Of two claims to a key, each claimant must know both before it goes on.
 	p.acks = slices.DeleteFunc(p.acks, func(ack wire.Frame) bool {
 		counts := ack.Claims == 0 || ack.Claims < p.next
-		if counts {
-			p.acked = max(p.acked, ack.Seq)
+		if counts && ack.Clock > p.acked.Clock {
+			p.acked = ack
 		}
 		return counts
 	})
@@ -86,43 +92,41 @@ func (s *Store) receive(via *broker.Node, link *broker.Link, b wire.Bundle) {
 	}
 }
 
-// receiveBeat applies a peer's beats in order, and acknowledges those with writes.
+// receiveBeat applies a peer's beat, and acknowledges its writes unless an
+// earlier beat may be missing.
 func (s *Store) receiveBeat(ss *session, token uint64, f *wire.Frame, entries [][]byte) {
 	p := s.peers[token]
-	first := f.Session > p.session
-	if first {
-		// What came before is in our copy, or will be.
-		p.session, p.next, p.early, p.synced = f.Session, f.Seq, nil, false
-		if ss.seq > 0 {
-			s.next(ss, 0) // let it hear of us at once
-		}
+	if f.Session > p.session {
+		p.session, p.first, p.next, p.early = f.Session, f.Seq, f.Seq, map[uint64]bool{}
+		// Its earlier beats are in our copy, or on their way through a slower nsqd
+		// and then ahead of our next. That also lets it hear of us at once.
+		p.barrier = s.next(ss, 0).seq
 	}
 	switch {
-	case f.Session < p.session:
+	case f.Session < p.session || f.Seq < p.first:
 		s.accept(ss, entries)
 		return
-	case f.Seq < p.next:
+	case f.Seq < p.next || p.early[f.Seq]:
 		return // the same beat through another nsqd
-	case f.Seq > p.next:
-		if p.early == nil {
-			p.early = map[uint64][][]byte{}
-		}
-		p.early[f.Seq] = entries
+	}
+	s.accept(ss, entries)
+	if f.Seq > p.next {
+		p.early[f.Seq] = true
 		return
 	}
 
 	p.synced = f.Synced
-	ack := first
-	for more := true; more; entries, more = p.early[p.next] {
+	for p.next++; p.early[p.next]; p.next++ {
 		delete(p.early, p.next)
-		s.accept(ss, entries)
-		p.next++
-		ack = ack || len(entries) > 0
 	}
-	if ack {
-		p.via.Post(names.Inbox(token), seal(s.header.Begin(nil),
-			&wire.Frame{Purpose: wire.Ack, Session: p.session, Seq: p.next - 1, Claims: ss.lastClaim}))
+	if p.barrier == 0 && (len(entries) > 0 || p.next > f.Seq+1) {
+		s.acknowledge(ss, token, p)
 	}
+}
+
+func (s *Store) acknowledge(ss *session, token uint64, p *peer) {
+	ack := wire.Frame{Purpose: wire.Ack, Session: p.session, Seq: p.next - 1, Clock: s.clock.tick(s.clock.local()), Claims: ss.lastClaim}
+	p.via.Post(names.Inbox(token), seal(s.header.Begin(nil), &ack))
 }
 
 // accept applies entries or, until the copy is here, keeps them for later: only

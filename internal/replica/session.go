@@ -110,17 +110,25 @@ func (s *Store) begin() {
 
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if !s.quorum(ss, func(n *broker.Node) bool { return ss.links[n] != nil }) {
+	if !s.linked(ss, ss.links) {
 		s.end()
 	}
 }
 
+// quorum counts new nsqd only if no others are left, as in a rolling restart.
 func (s *Store) quorum(ss *session, has func(*broker.Node) bool) bool {
-	settled := time.Now().Add(-newNodeDelay)
+	now := time.Now()
+	settled := now.Add(-newNodeDelay)
 	if settled.Before(ss.started) {
 		settled = ss.started
 	}
-	return s.config.Cluster.Quorum(settled, has)
+	c := s.config.Cluster
+	return c.Quorum(settled, has) || !c.Quorum(settled, func(*broker.Node) bool { return true }) && c.Quorum(now, has)
+}
+
+// linked reports whether the links reach a quorum.
+func (s *Store) linked(ss *session, links map[*broker.Node]*broker.Link) bool {
+	return s.quorum(ss, func(n *broker.Node) bool { return links[n] != nil })
 }
 
 // end closes the session, and sends its writers to the next.
@@ -165,11 +173,17 @@ func (s *Store) step() time.Duration {
 	s.send(ss, now)
 
 	// Without a quorum, a new replica might not find this one in any channel list.
-	serving := ss.synced && s.quorum(ss, func(n *broker.Node) bool { return ss.links[n] != nil })
-	if !serving {
+	linked := s.linked(ss, ss.links)
+	if !linked || !ss.synced {
 		ss.until.Store(0)
+		// The session goes on if a lost nsqd turns out to be dead. One that is
+		// back may have taken writes meanwhile.
+		if !linked && s.linked(ss, s.sub.Links()) {
+			s.end()
+		}
 		return hurriedStep
 	}
+	s.lastServed.Store(now)
 	if was := ss.until.Swap(ss.lease); was <= now {
 		s.everSynced.Store(true)
 		s.changed.Broadcast()

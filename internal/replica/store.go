@@ -67,6 +67,7 @@ type Store struct {
 
 	started    atomic.Bool
 	everSynced atomic.Bool
+	lastServed atomic.Int64            // local time; until the first copy, that of Start
 	session    atomic.Pointer[session] // nil between sessions; replaced under mu
 
 	mu        sync.Mutex
@@ -94,9 +95,11 @@ func (s *Store) Start() {
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.ctx.Err() != nil || s.started.Swap(true) {
+	if s.ctx.Err() != nil || s.started.Load() {
 		return
 	}
+	s.lastServed.Store(s.clock.local())
+	s.started.Store(true)
 	s.sub = s.config.Cluster.Subscribe(broker.Feed{
 		Topic: s.config.Topic, Channel: names.Own(s.config.Name, s.config.Token), Ready: 2048,
 		Receive: func(link *broker.Link, m *nsq.Message) {
