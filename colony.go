@@ -36,7 +36,8 @@ type Config struct {
 	ID string
 
 	// Lookupd lists the HTTP addresses of nsqlookupd. If NSQD is empty too, the
-	// default is 127.0.0.1:4161.
+	// default is 127.0.0.1:4161. Here and in NSQD, the scheme and the port are
+	// optional, and one string may hold several, with commas or spaces between.
 	Lookupd []string
 	// NSQD lists the HTTP addresses of nsqd, for clusters without nsqlookupd.
 	// Give every instance the same list.

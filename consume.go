@@ -33,7 +33,7 @@ func (s *Service) Consume(contentType string, h Handler, opts ...Option) error {
 		return s.failure("consume", contentType, err)
 	}
 
-	r.err = errors.New("the handler's goroutine exited") // stands if h calls runtime.Goexit
+	r.err = errExited
 	defer func() {
 		close(r.returned)
 		sub.unsubscribe()

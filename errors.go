@@ -27,6 +27,8 @@ var (
 var (
 	errNoContentType = errors.New("the content type is empty")
 	errNilHandler    = errors.New("the handler is nil")
+	// errExited stands in for the result of a handler that calls runtime.Goexit.
+	errExited = errors.New("the handler's goroutine exited")
 )
 
 // The codes that colony itself gives to an Error.

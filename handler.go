@@ -96,11 +96,15 @@ func (sub *subscription) handle(job intake.Job, m *Message, req *request) {
 	if req != nil {
 		ctx = &req.ctx
 	}
-	payload, err := sub.call(ctx, m)
+	payload, err := []byte(nil), errExited
+	defer func() { sub.settle(job, req, payload, err) }()
+	payload, err = sub.call(ctx, m)
+}
+
+func (sub *subscription) settle(job intake.Job, req *request, payload []byte, err error) {
 	if req != nil {
 		req.ctx.finish()
 	}
-
 	switch {
 	case !job.Claim(): // Shutdown has handed it back
 	case err != nil && sub.ctx.Err() != nil:

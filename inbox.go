@@ -132,6 +132,7 @@ func (s *Service) receiveDirect(p *intake.Parcel, via *broker.Node, attempts int
 			// An ephemeral channel drops what does not fit, so the sender must wait.
 			s.signal(p.Token, &wire.Envelope{Step: wire.Busy, ContentType: p.ContentType})
 		}
+		s.deferredAt.Store(time.Now().UnixNano())
 		return errLater
 	default:
 		s.orphan(&p.Header, p.Records, wait.Never(s.timeout.Duration))

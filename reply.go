@@ -119,7 +119,7 @@ func (r *reply) awaitCredit(l wait.Limit) error {
 	ctx, cancel := l.Within(askAgain)
 	_ = wait.On(ctx).For(p.answered.Done()) // the limit is checked below
 	cancel()
-	if !r.s.roster.View().Knows(r.to.Token) {
+	if r.s.roster.Gone(r.to.Token, r.to.Via) {
 		p.resolve(0)
 	}
 	r.mu.Lock()

@@ -88,31 +88,41 @@ func (sub *subscription) split(p *intake.Parcel, records [][]byte) {
 	sub.requeue(p, h, records, 1)
 }
 
-// requeue publishes claimed records for this service or, if they are this
-// instance's alone, for this instance, in bundles of the given size. Each is
-// released only when nsqd has it.
+// requeue publishes claimed records again for this service, in bundles of the
+// given size. Each is released only when nsqd has it.
 func (sub *subscription) requeue(p *intake.Parcel, h wire.Header, records [][]byte, size int) {
 	s := sub.s
-	l := s.timeout.Limit(sub.ctx, time.Now())
-	leaving := s.accepting.Err() != nil
-	dest := outbox.Dest{ContentType: sub.contentType, Service: s.Name, Anchored: h.Suspect}
-	if sub.broadcast || p.Link == nil {
-		dest, h.ContentType = outbox.Dest{Instance: s.token}, sub.contentType
-	}
-
 	switch {
-	case leaving && s.roster.Err() != nil:
-		p.Release(len(records), false) // nsqd redelivers what it still has
-	case leaving && dest.Instance != 0:
-		s.orphan(&h, records, l)
-		p.Release(len(records), true)
+	case sub.broadcast || p.Link == nil:
+		sub.requeueHere(p, h, records)
+	case s.accepting.Err() != nil && s.roster.Err() != nil:
+		p.Release(len(records), false) // leaving, with NSQ out of reach: it redelivers what it still has
 	case sub.isBare(p):
-		p.Message.RequeueWithoutBackoff(time.Duration(max(h.Due-time.Now().UnixNano(), 0)))
+		p.Message.RequeueWithoutBackoff(time.Until(wire.Time(h.Due)))
 		p.Release(len(records), true)
 	default:
+		l, dest := s.timeout.Limit(sub.ctx, time.Now()), outbox.Dest{ContentType: sub.contentType, Service: s.Name, Anchored: h.Suspect}
 		for piece := range slices.Chunk(records, size) {
 			s.republish(l, dest, wire.Bundle{Header: h, Records: piece}.Encode(), wire.Time(h.Due), p, len(piece))
 		}
+	}
+}
+
+// requeueHere is requeue for records that are this instance's alone.
+func (sub *subscription) requeueHere(p *intake.Parcel, h wire.Header, records [][]byte) {
+	s := sub.s
+	h.ContentType = sub.contentType
+	b, l := wire.Bundle{Header: h, Records: records}, s.timeout.Limit(sub.ctx, time.Now())
+	switch {
+	case sub.waiting.admit(sub, p, b):
+		p.Release(len(records), true)
+	case s.accepting.Err() != nil:
+		s.orphan(&h, records, l)
+		p.Release(len(records), true)
+	case sub.waiting.isClosed(): // the next Consume finds them in the inbox
+		s.republish(l, outbox.Dest{Instance: s.token}, b.Encode(), time.Time{}, p, len(records))
+	default: // the waiting room is full
+		s.republish(l, outbox.Dest{Instance: s.token}, b.Encode(), wire.Time(h.Due), p, len(records))
 	}
 }
 

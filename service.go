@@ -37,15 +37,16 @@ type Service struct {
 	observer Observer
 	labels   labels
 
-	cluster *broker.Cluster
-	roster  *roster.Roster
-	outbox  *outbox.Outbox
-	store   *replica.Store
-	inbox   *broker.Subscription
-	streams streams
-	pauses  sync.Map      // correlation ID → *pause, for responders that wait for credit
-	serial  atomic.Uint64 // numbers pauses and multicast channels
-	readers wait.Group    // the handlers of Request
+	cluster    *broker.Cluster
+	roster     *roster.Roster
+	outbox     *outbox.Outbox
+	store      *replica.Store
+	inbox      *broker.Subscription
+	streams    streams
+	pauses     sync.Map      // correlation ID → *pause, for responders that wait for credit
+	serial     atomic.Uint64 // numbers pauses and multicast channels
+	deferredAt atomic.Int64  // when a direct message last went back to the inbox
+	readers    wait.Group    // the handlers of Request
 
 	accepting     context.Context // ends when Shutdown starts
 	stopAccepting context.CancelFunc

@@ -78,6 +78,8 @@ func (s *Service) shutdown(l wait.Limit, subs []*subscription) error {
 			err = ctx.Err()
 		}
 	}
+	// Direct messages that were put off come back, to become dead letters.
+	wait.Sleep(ctx, time.Until(wire.Time(s.deferredAt.Load()).Add(3*directDelay)), nil)
 	s.streams.close()
 	if s.readers.Wait(wait.On(late)) != nil {
 		err = ctx.Err()

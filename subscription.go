@@ -29,6 +29,7 @@ type subscription struct {
 	feeds     []*broker.Subscription
 	queue     *intake.Queue
 	computing sync.Map // intake.Job → chan computed, for cached queries that must run
+	waiting   waitingRoom
 	sawLater  atomic.Bool
 
 	ctx         context.Context // the handlers'; ends when they are out of time
@@ -158,6 +159,7 @@ func (sub *subscription) drain(ctx context.Context) {
 
 	eachFeed((*broker.Subscription).Drain)
 	sub.queue.Drain()
+	sub.waiting.close(sub)
 	if sub.reader != nil {
 		sub.interrupted = sub.reader.finish(ctx, sub) != nil
 	} else {

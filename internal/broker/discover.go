@@ -106,7 +106,7 @@ func (c *Cluster) relist(listed []nodeInfo) {
 	c.nodes.Store(new(slices.DeleteFunc(slices.Clone(c.Nodes()), func(n *Node) bool {
 		i := slices.IndexFunc(listed, func(info nodeInfo) bool { return info.address() == n.api.address })
 		n.listed = i >= 0
-		up := n.tcpPort == 0 || n.publisher.Load() != nil
+		up := n.tcpPort == 0 || n.Connected()
 		if n.listed || up {
 			n.lastSeen = now
 		}

@@ -73,6 +73,9 @@ func (n *Node) String() string { return n.api.String() }
 // Otherwise it is a number that changes with each interruption.
 func (n *Node) Attachment() uint64 { return n.attachment.Load() }
 
+// Connected reports whether the publishing connection is up.
+func (n *Node) Connected() bool { return n.publisher.Load() != nil }
+
 // Err returns why the node is not attached, or nil if it is or has not been
 // tried yet.
 func (n *Node) Err() error { return n.outage.get() }

@@ -39,7 +39,7 @@ func (r *Reaper) Reap(ctx context.Context) {
 	}
 
 	for _, n := range c.Nodes() {
-		if n.publisher.Load() == nil {
+		if !n.Connected() {
 			continue
 		}
 		topics, _ := n.Topics(ctx)

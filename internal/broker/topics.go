@@ -181,7 +181,7 @@ func (c *Cluster) registeredChannels(ctx context.Context, topic string) []string
 func (c *Cluster) Delete(ctx context.Context, topic, channel string) error {
 	var errs []error
 	for _, n := range c.Nodes() {
-		if n.publisher.Load() != nil {
+		if n.Connected() {
 			errs = append(errs, n.blame(n.api.change(ctx, "delete", topic, channel)))
 		}
 	}

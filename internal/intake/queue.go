@@ -123,15 +123,12 @@ func (q *Queue) rouse() {
 }
 
 func (q *Queue) work() {
-	var running Job
+	running := false
 	defer func() {
-		if running.Parcel != nil && running.Claim() {
-			running.Release(1, false) // the handler called runtime.Goexit
-		}
 		q.mu.Lock()
 		defer q.mu.Unlock()
-		if q.workers--; running.Parcel != nil {
-			q.busy--
+		if q.workers--; running {
+			q.busy-- // the handler called runtime.Goexit
 		}
 		if q.waiting+len(q.resumed) > 0 {
 			q.rouse() // it came while this worker still counted
@@ -154,9 +151,9 @@ func (q *Queue) work() {
 			q.starved()
 		}
 		q.mu.Unlock()
-		running = job
+		running = true
 		q.config.Work(job)
-		running = Job{}
+		running = false
 		q.mu.Lock()
 		q.busy--
 	}

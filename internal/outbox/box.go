@@ -204,7 +204,8 @@ func (b *box) try(l wait.Limit, batches []*Batch) (accepted int, err error) {
 	}
 	messages := make([]broker.Message, len(batches))
 	for i, batch := range batches {
-		if messages[i].Body = batch.body; !batch.due.IsZero() {
+		// An instance keeps its early direct messages itself, more safely than its inbox.
+		if messages[i].Body = batch.body; !batch.due.IsZero() && (b.audience.Instance == 0 || batch.buffer == nil) {
 			messages[i].Delay = time.Until(batch.due)
 		}
 	}

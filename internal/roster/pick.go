@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"hash/fnv"
+	"slices"
 	"time"
 
 	"github.com/colonymq/colony/internal/broker"
@@ -57,10 +58,11 @@ func (r *Roster) Pick(topic string, a Audience) (n *broker.Node, generation int,
 	}
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if a.Instance != 0 {
-		if m := r.table.members[a.Instance]; m == nil || m.Gone && a.Instance != r.config.Token {
-			return nil, 0, ErrGone
-		}
+	if a.Instance != 0 && r.gone(a.Instance, a.Via) {
+		return nil, 0, ErrGone
+	}
+	if a.Instance != 0 && r.table.members[a.Instance] == nil {
+		return nil, 0, errAwaited
 	}
 	var best *path
 	var bestScore score
@@ -82,6 +84,24 @@ func (r *Roster) Pick(topic string, a Audience) (n *broker.Node, generation int,
 		return nil, 0, errAwaited
 	}
 	return best.node, len(r.table.served[a.ContentType]), nil
+}
+
+// Gone reports whether an instance that was heard through a node is no more.
+func (r *Roster) Gone(token uint64, via *broker.Node) bool {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return r.gone(token, via)
+}
+
+func (r *Roster) gone(token uint64, via *broker.Node) bool {
+	if _, left := r.table.left[token]; left {
+		return true
+	}
+	// A request can arrive before the introductions on its node are over.
+	synced := *r.synced.Load()
+	meeting := len(synced) < len(r.paths) ||
+		via != nil && via.Connected() && !slices.ContainsFunc(synced, func(p *path) bool { return p.node == via })
+	return r.table.members[token] == nil && !meeting
 }
 
 func (r *Roster) score(p *path, a Audience, now time.Time) (s score) {
