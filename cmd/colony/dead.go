@@ -1,0 +1,213 @@
+package main
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"time"
+
+	"github.com/colonymq/colony/internal/ops"
+)
+
+type deadCmd struct {
+	Ls     deadLsCmd     `cmd:"" help:"Show dead letters without consuming them."`
+	Replay deadReplayCmd `cmd:"" help:"Send dead letters back to the service that gave them up."`
+	Purge  deadPurgeCmd  `cmd:"" help:"Delete dead letters."`
+}
+
+// withLetters gives use the selected queues, unless all are empty.
+func withLetters(ctx context.Context, con *console, conn *connection, f ops.Filter, use func(*ops.Client, *ops.Survey, []*ops.Queue) error) error {
+	return survey(ctx, conn, f, func(client *ops.Client, s *ops.Survey) error {
+		queues := s.DeadLetters(f)
+		for _, q := range s.DeadLetters(ops.Filter{}) {
+			if q.ContentType == "" && f.Service != "" && f.ContentType == "" {
+				con.notef("Leaving out NSQ topic %s, whose owner is unknown. If it is %q, name the content type.", q.Topic, f.Service)
+			}
+		}
+		if len(queues) == 0 {
+			con.notef("No dead letters.")
+			return nil
+		}
+		if err := client.Mark(ctx, queues); err != nil {
+			return err
+		}
+		return use(client, s, queues)
+	})
+}
+
+// describe names the owner of a dead-letter queue.
+func describe(q *ops.Queue) string {
+	if q.ContentType == "" {
+		return subject(q)
+	}
+	return line(q.Service + " / " + q.ContentType)
+}
+
+// missed returns an error if another reader had some of the letters.
+func missed(q *ops.Queue, o ops.Outcome) error {
+	if o.Missed == 0 {
+		return nil
+	}
+	return fmt.Errorf("%s: another reader had %s; what a killed reader held comes back in about 10 s", describe(q), count(o.Missed, "letter"))
+}
+
+type deadLsCmd struct {
+	Service string `arg:"" optional:"" help:"One service; without it, all."`
+	Type    string `arg:"" optional:"" help:"One content type; without it, all."`
+	Count   uint   `short:"n" placeholder:"N" help:"Stop after this many."`
+
+	shown uint
+}
+
+func (*deadLsCmd) Help() string {
+	return `It borrows the letters and gives them back, which does not count as an attempt.
+
+Examples:
+
+	colony dead ls
+	colony dead ls billing order.placed --json | jq -r .reason | sort | uniq -c`
+}
+
+func (d *deadLsCmd) Run(ctx context.Context, con *console, conn *connection) error {
+	f := ops.Filter{Service: d.Service, ContentType: d.Type}
+	return withLetters(ctx, con, conn, f, func(client *ops.Client, _ *ops.Survey, queues []*ops.Queue) error {
+		var problems []error
+		for _, q := range queues {
+			o, err := client.List(ctx, q, func(messages []ops.Message) error { return d.show(con, q, messages) })
+			if errors.Is(err, errEnough) {
+				break
+			} else if err != nil {
+				return err
+			}
+			problems = append(problems, missed(q, o))
+		}
+		err := con.flush()
+		con.notef("Listed %s.", count(int(d.shown), "dead letter"))
+		return cmp.Or(err, errors.Join(problems...))
+	})
+}
+
+func (d *deadLsCmd) show(con *console, q *ops.Queue, messages []ops.Message) error {
+	for _, m := range messages {
+		if con.json {
+			r := newRecord(q.ContentType, m)
+			r.Service, r.Topic = q.Service, q.Topic
+			con.encode(r)
+		} else {
+			con.printf("%s  %s  %s\n", m.Time.Format(time.DateTime), describe(q), line(m.ID))
+			if m.Reason != "" {
+				con.printf("    after %s: %s\n", count(m.Attempts, "attempt"), line(m.Reason))
+			} else {
+				con.printf("    too large to be kept with its reason\n")
+			}
+			con.printf("    %s\n", summary(m))
+		}
+		if d.shown++; d.shown == d.Count {
+			return errEnough
+		}
+	}
+	err := con.flush()
+	con.progressf("Listed %s", count(int(d.shown), "dead letter"))
+	return err
+}
+
+type deadReplayCmd struct {
+	target
+	AnyInstance bool `help:"Also replay letters that were for one instance, to the service as a whole."`
+}
+
+var hindrances = map[ops.Hindrance]string{
+	ops.Expired:    "the caller's deadline has passed, so the request would not run",
+	ops.Direct:     "addressed to one instance; --any-instance sends such letters to the service",
+	ops.Unreadable: "corrupt, or written by a later release",
+}
+
+func (*deadReplayCmd) Help() string {
+	return `Each letter gets a full set of attempts. No other service sees it; with multicast, every replica does. A letter is removed only once nsqd has its copy, so an interruption loses none, and one that fails again waits for the next replay.
+
+Examples:
+
+	colony dead replay billing
+	colony dead replay billing order.placed`
+}
+
+func (d *deadReplayCmd) Validate() error { return d.check() }
+
+func (d *deadReplayCmd) Run(ctx context.Context, con *console, conn *connection) error {
+	return withLetters(ctx, con, conn, d.filter(), func(client *ops.Client, s *ops.Survey, queues []*ops.Queue) error {
+		var problems []error
+		for _, q := range queues {
+			if err := s.CanReplay(q); err != nil {
+				problems = append(problems, err)
+				continue
+			}
+			o, err := client.Replay(ctx, q, d.AnyInstance, func(done int) { con.progressf("Replayed %d of %d", done, q.Total()) })
+			conclude(con, q, "Replayed", o)
+			if err != nil {
+				return err
+			}
+			for _, why := range slices.Sorted(maps.Keys(o.Left)) {
+				problems = append(problems, fmt.Errorf("%s: left %s: %s", describe(q), count(o.Left[why], "letter"), hindrances[why]))
+			}
+			problems = append(problems, missed(q, o))
+		}
+		return errors.Join(problems...)
+	})
+}
+
+type deadPurgeCmd struct {
+	target
+	Yes bool `short:"y" help:"Do not ask."`
+}
+
+func (*deadPurgeCmd) Help() string {
+	return `It says how many there are and asks first. Letters that arrive meanwhile are kept.
+
+Examples:
+
+	colony dead purge billing order.placed
+	colony dead ls billing --json > kept.jsonl && colony dead purge billing --yes`
+}
+
+func (d *deadPurgeCmd) Validate() error { return d.check() }
+
+func (d *deadPurgeCmd) Run(ctx context.Context, con *console, conn *connection) error {
+	return withLetters(ctx, con, conn, d.filter(), func(client *ops.Client, _ *ops.Survey, queues []*ops.Queue) error {
+		if !d.Yes {
+			total := 0
+			for _, q := range queues {
+				con.notef("%s: %s", describe(q), count(q.Total(), "dead letter"))
+				total += q.Total()
+			}
+			if err := con.confirm(ctx, "Delete "+count(total, "dead letter")+" for good?"); err != nil {
+				return err
+			}
+		}
+		var problems []error
+		for _, q := range queues {
+			o, err := client.Purge(ctx, q, func(done int) { con.progressf("Purged %d of %d", done, q.Total()) })
+			conclude(con, q, "Purged", o)
+			if err != nil {
+				return err
+			}
+			problems = append(problems, missed(q, o))
+		}
+		return errors.Join(problems...)
+	})
+}
+
+// conclude reports what became of one queue.
+func conclude(con *console, q *ops.Queue, verb string, o ops.Outcome) {
+	con.notef("%s %s of %s.", verb, count(o.Done, "dead letter"), describe(q))
+	if con.json {
+		con.encode(struct {
+			Service     string `json:"service,omitempty"`
+			ContentType string `json:"content_type,omitempty"`
+			Topic       string `json:"nsq_topic"`
+			ops.Outcome
+		}{q.Service, q.ContentType, q.Topic, o})
+	}
+}

@@ -1,0 +1,129 @@
+// Command colony shows and operates a colony of services on NSQ. Run it with
+// --help, or see docs/cli.md.
+package main
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"os"
+	"os/signal"
+	"runtime/debug"
+	"strings"
+	"syscall"
+
+	"github.com/alecthomas/kong"
+
+	"github.com/colonymq/colony"
+)
+
+type commandLine struct {
+	Up     upCmd     `cmd:"" help:"Run a local NSQ cluster, with nsqadmin."`
+	Emit   emitCmd   `cmd:"" help:"Publish an event, or one for each line of input."`
+	Call   callCmd   `cmd:"" help:"Send a request and print the response."`
+	Tail   tailCmd   `cmd:"" help:"Watch live traffic without taking any of it."`
+	Ls     lsCmd     `cmd:"" help:"List services, backlogs and dead letters."`
+	Graph  graphCmd  `cmd:"" help:"Print the flow between services as Mermaid."`
+	Dead   deadCmd   `cmd:"" help:"List, replay or purge dead letters."`
+	Retire retireCmd `cmd:"" help:"Remove the channels of a service that is gone for good."`
+
+	JSON       bool             `help:"Print data as JSON, one value a line."`
+	Version    kong.VersionFlag `help:"Print the version."`
+	Connection connection       `embed:"" group:"Connection flags:"`
+}
+
+const description = `See and operate a colony of services on NSQ.
+
+Examples:
+
+	colony up
+	colony call greet Ada
+	colony ls --lookupd nsq.internal:4161`
+
+// The exit codes.
+const (
+	exitFailed       = 1
+	exitUsage        = 2
+	exitUnreachable  = 3
+	exitNoResponders = 4
+	exitResponder    = 5
+	exitTimeout      = 6
+	exitInterrupted  = 130
+)
+
+// An exitError chooses its exit code.
+type exitError struct {
+	error
+	code int
+}
+
+func (e exitError) Unwrap() error { return e.error }
+
+// errEnough ends a listing that has reached the number asked for.
+var errEnough = errors.New("enough")
+
+// inOurTerms words the library's errors for somebody who has flags, not a Config.
+var inOurTerms = strings.NewReplacer(
+	"colony: ", "", "Config.TLS", "--tls", "Config.AuthSecret", "COLONY_AUTH_SECRET", "AuthSecret", "COLONY_AUTH_SECRET",
+	context.DeadlineExceeded.Error(), "timed out",
+)
+
+func main() { os.Exit(run(os.Args[1:])) }
+
+func run(args []string) int {
+	// When a pipe closes, borrowed letters must still be given back.
+	signal.Ignore(syscall.SIGPIPE)
+	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
+	defer stop()
+	context.AfterFunc(ctx, stop) // a second signal kills
+
+	var cli commandLine
+	con := newConsole()
+	parser := kong.Must(&cli,
+		kong.Name("colony"), kong.Description(description), kong.Vars{"version": "colony " + version()},
+		kong.ConfigureHelp(kong.HelpOptions{Compact: true, FlagsLast: true, WrapUpperBound: 100}),
+		kong.BindTo(ctx, (*context.Context)(nil)), kong.Bind(con, &cli.Connection),
+	)
+	if len(args) == 0 {
+		args = []string{"--help"}
+	}
+	command, err := parser.Parse(args)
+	if err != nil {
+		con.notef("colony: %v\nSee colony --help.", err)
+		return exitUsage
+	}
+	con.json, cli.Connection.log = cli.JSON, con
+
+	err = command.Run()
+	switch err = cmp.Or(err, con.flush()); {
+	case err == nil, errors.Is(err, syscall.EPIPE):
+		return 0
+	case ctx.Err() != nil:
+		con.notef("colony: interrupted")
+		return exitInterrupted
+	}
+	con.notef("colony: %s", inOurTerms.Replace(err.Error()))
+	return exitCode(err)
+}
+
+func exitCode(err error) int {
+	if e, ok := errors.AsType[exitError](err); ok {
+		return e.code
+	}
+	switch {
+	case errors.Is(err, colony.ErrNoResponders):
+		return exitNoResponders
+	case errors.Is(err, context.DeadlineExceeded):
+		return exitTimeout
+	case errors.As(err, new(*colony.Error)), errors.Is(err, colony.ErrResponderLost):
+		return exitResponder
+	}
+	return exitFailed
+}
+
+func version() string {
+	if info, ok := debug.ReadBuildInfo(); ok && info.Main.Version != "" {
+		return info.Main.Version
+	}
+	return "(devel)"
+}

@@ -1,0 +1,54 @@
+package ops
+
+import (
+	"time"
+
+	"github.com/nsqio/go-nsq"
+
+	"github.com/colonymq/colony/internal/wire"
+)
+
+// A Message is one event or request, as found in NSQ.
+type Message struct {
+	ID               string
+	Time             time.Time
+	FromName, FromID string // empty for a plain NSQ message
+	Header           map[string]string
+	Payload          []byte
+	Request          bool
+	// Err says why the message cannot be read. Payload then has its bytes.
+	Err error
+
+	// Of a dead letter. One that was too large to be wrapped has neither.
+	Reason   string
+	Attempts int
+}
+
+// unpack returns what is in an NSQ message.
+func unpack(m *nsq.Message) []Message {
+	whole := Message{Time: time.Unix(0, m.Timestamp), Payload: m.Body}
+	if !wire.IsBundle(m.Body) {
+		return []Message{whole}
+	}
+	b, err := wire.Decode(m.Body)
+	if err != nil {
+		whole.Err = err
+		return []Message{whole}
+	}
+	messages := make([]Message, len(b.Records))
+	for i, record := range b.Records {
+		var e wire.Envelope
+		err := e.Decode(record)
+		if err != nil {
+			e = wire.Envelope{Payload: record}
+		}
+		if e.Time == 0 {
+			e.Time = m.Timestamp
+		}
+		messages[i] = Message{
+			ID: e.ID, Time: wire.Time(e.Time), FromName: b.Name, FromID: b.ID, Header: e.Header, Payload: e.Payload,
+			Request: e.Ask != 0, Err: err, Reason: b.Reason, Attempts: b.Failures,
+		}
+	}
+	return messages
+}

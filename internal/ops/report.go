@@ -1,0 +1,97 @@
+package ops
+
+import (
+	"cmp"
+	"maps"
+	"slices"
+
+	"github.com/colonymq/colony/internal/names"
+)
+
+// A Report is a Survey arranged by service. No list in it is nil.
+type Report struct {
+	Services []*Service `json:"services"`
+	// Other holds the queues that are not known to be one service's for one
+	// content type: backlogs that nobody has claimed, and unrecognised names.
+	Other []Other `json:"other"`
+}
+
+// A Service has live instances, or queues that wait for it, or both.
+type Service struct {
+	Name      string          `json:"name"`
+	Instances []string        `json:"instances"`
+	Announces []string        `json:"announces"`
+	Consumes  []*Subscription `json:"consumes"`
+}
+
+// A Subscription is what one service has of one content type.
+type Subscription struct {
+	ContentType string `json:"content_type"`
+	Multicast   bool   `json:"multicast"`
+	Replicas    int    `json:"replicas"`
+	// Outsiders says that no replica is live, but NSQ clients read the channel.
+	Outsiders   bool  `json:"other_nsq_clients"`
+	Backlog     Count `json:"backlog_nsq_messages"`
+	DeadLetters int   `json:"dead_letter_nsq_messages"`
+}
+
+// An Other is a queue under its NSQ names.
+type Other struct {
+	Topic       string `json:"nsq_topic"`
+	Channel     string `json:"nsq_channel,omitempty"`
+	ContentType string `json:"content_type,omitempty"`
+	Backlog     Count  `json:"backlog_nsq_messages"`
+}
+
+// Report arranges the survey by service and content type, each in order.
+func (s *Survey) Report() Report {
+	services := map[string]*Service{}
+	service := func(name string) *Service {
+		if services[name] == nil {
+			services[name] = &Service{Name: name, Instances: []string{}, Announces: []string{}, Consumes: []*Subscription{}}
+		}
+		return services[name]
+	}
+	for _, m := range s.Members {
+		svc := service(m.Name)
+		svc.Instances = append(svc.Instances, m.ID)
+		for _, contentType := range m.Announces {
+			svc.Announces = include(svc.Announces, contentType)
+		}
+		for _, live := range m.Subs {
+			sub := svc.subscription(live.ContentType)
+			sub.Replicas++
+			sub.Multicast = sub.Multicast || !live.Shared
+		}
+	}
+
+	r := Report{Services: []*Service{}, Other: []Other{}}
+	for _, q := range s.Queues {
+		switch {
+		case q.Total() == 0 && (q.Channel == "" || q.Dead):
+		case q.Service == "" || q.ContentType == "":
+			r.Other = append(r.Other, Other{q.Topic, q.Channel, q.ContentType, q.Count})
+		case q.Dead:
+			service(q.Service).subscription(q.ContentType).DeadLetters += q.Total()
+		default:
+			sub := service(q.Service).subscription(q.ContentType)
+			sub.Backlog.add(q.Count)
+			sub.Outsiders = sub.Outsiders || sub.Replicas == 0 && q.Clients > 0 && names.IsDurable(q.Channel)
+		}
+	}
+	for _, name := range slices.Sorted(maps.Keys(services)) {
+		r.Services = append(r.Services, services[name])
+	}
+	return r
+}
+
+// subscription returns the entry for a content type, which it adds if need be.
+func (s *Service) subscription(contentType string) *Subscription {
+	i, found := slices.BinarySearchFunc(s.Consumes, contentType, func(sub *Subscription, contentType string) int {
+		return cmp.Compare(sub.ContentType, contentType)
+	})
+	if !found {
+		s.Consumes = slices.Insert(s.Consumes, i, &Subscription{ContentType: contentType})
+	}
+	return s.Consumes[i]
+}
