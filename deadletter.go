@@ -71,11 +71,28 @@ func (s *Service) orphan(h *wire.Header, records [][]byte, l wait.Limit) {
 	if len(events) == 0 {
 		return
 	}
-	s.count(DeadLettered, h.ContentType, len(events))
 	body := s.obituary(*h, events, h.Attempts, who(s.Name, s.ID)+" stopped handling the content type")
-	_, err := s.outbox.AddWhole(l, outbox.Dest{ContentType: DeadLetters(s.Name, h.ContentType)}, body, time.Time{}, outbox.Notice{})
-	s.log.Error("colony: messages for this instance outlived their handler, and go to the dead letters",
-		"content_type", h.ContentType, "count", len(events), "error", err)
+	o := &orphans{s, h.ContentType}
+	dest, notice := outbox.Dest{ContentType: DeadLetters(s.Name, h.ContentType)}, outbox.Notice{Waiter: o, Tag: uint64(len(events))}
+	if _, err := s.outbox.AddWhole(l, dest, body, time.Time{}, notice); err != nil {
+		o.Published(notice.Tag, err)
+	}
+}
+
+// orphans logs what has become of them.
+type orphans struct {
+	s           *Service
+	contentType string
+}
+
+func (o *orphans) Published(n uint64, err error) {
+	log := o.s.log.With("content_type", o.contentType, "count", n)
+	if err != nil {
+		log.Error("colony: messages for this instance outlived their handler, and are lost", "error", err)
+		return
+	}
+	log.Error("colony: messages for this instance outlived their handler, and became dead letters")
+	o.s.count(DeadLettered, o.contentType, int(n))
 }
 
 // explainDeath completes a message that was read from the dead letters.

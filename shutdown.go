@@ -21,7 +21,7 @@ const (
 	settleWait = 25 * time.Millisecond
 	// overtime is how long after its deadline Shutdown may still hand messages
 	// back and say goodbye.
-	overtime = 100 * time.Millisecond
+	overtime = 250 * time.Millisecond
 )
 
 // Shutdown stops the instance without losing a message. It tells the others
@@ -32,7 +32,7 @@ const (
 // Request are closed.
 //
 // If time runs out, the handlers' context is cancelled, their unicast messages
-// go to other replicas, and Shutdown returns ctx's error within 100 ms. After
+// go to other replicas, and Shutdown returns ctx's error within 250 ms. After
 // it, methods return [ErrClosed]. A second Shutdown waits for the first.
 func (s *Service) Shutdown(ctx context.Context) error {
 	if s.invalid != nil {

@@ -157,6 +157,12 @@ func (sub *subscription) drain(ctx context.Context) {
 		}
 	}
 
+	if sub.broadcast && sub.s.accepting.Err() != nil {
+		// No other replica will get this copy of what was published before now.
+		for _, feed := range sub.feeds {
+			feed.CatchUp(ctx)
+		}
+	}
 	eachFeed((*broker.Subscription).Drain)
 	sub.queue.Drain()
 	sub.waiting.close(sub)

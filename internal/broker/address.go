@@ -21,13 +21,13 @@ func (a address) String() string { return net.JoinHostPort(a.host, a.port) }
 // parseAddresses reads addresses as people write them: with or without a
 // scheme or port, several in one string, or as "0.0.0.0/4161".
 func parseAddresses(texts []string, defaultPort string) ([]address, error) {
+	all := strings.Join(texts, ",")
+	if strings.Contains(all, "@") {
+		// The text may hold a password, so the error must not repeat any of it.
+		return nil, errors.New("an address contains a user name; NSQ takes its secret from AuthSecret")
+	}
 	var addresses []address
-	separator := func(r rune) bool { return r == ',' || unicode.IsSpace(r) }
-	for _, text := range strings.FieldsFunc(strings.Join(texts, ","), separator) {
-		if strings.Contains(text, "@") {
-			// The text may hold a password, so the error must not repeat it.
-			return nil, errors.New("an address contains a user name; NSQ takes its secret from AuthSecret")
-		}
+	for _, text := range strings.FieldsFunc(all, func(r rune) bool { return r == ',' || unicode.IsSpace(r) }) {
 		a, err := parseAddress(text, defaultPort)
 		if err != nil {
 			return nil, fmt.Errorf("address %q: %w; write it as host:%s", text, err, defaultPort)

@@ -1,6 +1,7 @@
 package broker
 
 import (
+	"context"
 	"time"
 
 	"github.com/colonymq/colony/internal/names"
@@ -18,13 +19,13 @@ func (l *Link) countDrops() {
 	missing := func(put int, now ChannelStats) int { return put - now.Depth - now.Deferred - int(l.fresh.Load()) }
 
 	// The channel may be older than this link.
-	before, _ := l.stats()
+	before, _ := l.stats(l.life)
 	known := max(0, missing(before.Messages, before))
 	for settled := true; wait.Sleep(l.life, time.Second, nil); {
 		if !l.saturated.Swap(false) && settled {
 			continue // only a link that has used up its RDY can fall behind
 		}
-		now, err := l.stats()
+		now, err := l.stats(l.life)
 		if err != nil {
 			settled = false
 			continue
@@ -43,8 +44,8 @@ func (l *Link) countDrops() {
 	}
 }
 
-func (l *Link) stats() (ChannelStats, error) {
-	topics, err := l.Node.stats(l.life, l.limits.name(l.feed.Topic), l.feed.Channel)
+func (l *Link) stats(ctx context.Context) (ChannelStats, error) {
+	topics, err := l.Node.stats(ctx, l.limits.name(l.feed.Topic), l.limits.name(l.feed.Channel))
 	if err != nil || len(topics) == 0 || len(topics[0].Channels) == 0 {
 		return ChannelStats{}, errDown
 	}

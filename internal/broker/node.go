@@ -28,12 +28,13 @@ const (
 // A Node is one nsqd. It keeps a connection for publishing; each Subscription
 // adds one of its own.
 type Node struct {
-	cluster *Cluster
-	api     *api
-	tcpPort int // from nsqlookupd; 0 if the node was named directly
-	outage  outage
-	ctx     context.Context // ends when the node is forgotten
-	forget  context.CancelFunc
+	cluster  *Cluster
+	api      *api
+	tcpPort  int // from nsqlookupd; 0 if the node was named directly
+	outage   outage
+	refusals refusals
+	ctx      context.Context // ends when the node is forgotten
+	forget   context.CancelFunc
 
 	publisher  atomic.Pointer[publisher] // nil while down
 	attachment atomic.Uint64
@@ -97,7 +98,7 @@ func (n *Node) run() {
 			err = p.listen()
 			n.cluster.update(func() { n.publisher.Store(nil) })
 			if errors.Is(err, errRefused) {
-				continue // one publish was refused, and its caller knows; the node is fine
+				continue // one publish was refused, but the node is fine
 			}
 		}
 		n.failed(err)
@@ -124,7 +125,7 @@ func (n *Node) connect() (*publisher, error) {
 	}
 	switch {
 	case err == nil:
-		return &publisher{conn: c, limits: limits, out: new(bytes.Buffer), spare: new(bytes.Buffer)}, nil
+		return &publisher{conn: c, node: n, limits: limits, out: new(bytes.Buffer), spare: new(bytes.Buffer)}, nil
 	case n.tcpPort == 0:
 		return nil, wrongPort(err, "nsqd", "4151")
 	case IsFinal(err):

@@ -32,6 +32,7 @@ type Message struct {
 // A publisher pipelines publishes on one connection. nsqd answers them in order.
 type publisher struct {
 	*conn
+	node   *Node
 	limits *limits
 	// waitingSince is when an answer last came or fell due, as a duration
 	// since born. It is 0 while none is due.
@@ -40,8 +41,14 @@ type publisher struct {
 	mu         sync.Mutex
 	out, spare *bytes.Buffer
 	writing    bool
-	due        []*receipt // one per unanswered command; nil if nobody waits
+	due        []command
 	err        error
+}
+
+// A command is a publish that nsqd has yet to answer.
+type command struct {
+	topic   string
+	receipt *receipt // nil if nobody waits
 }
 
 // A receipt follows the messages of one Publish.
@@ -89,7 +96,10 @@ func (n *Node) enqueue(topic string, messages []Message, r *receipt) (p *publish
 			return nil, false, fmt.Errorf("%w: %d bytes, and --max-msg-size is %d", ErrTooLarge, len(m.Body), p.limits.maxMessage)
 		}
 	}
-	topic = p.limits.name(topic)
+	if refused := n.refusals.get(topic); refused.err != nil && time.Since(refused.at) < refusalPause {
+		return nil, false, refused.err
+	}
+	name := p.limits.name(topic)
 
 	p.mu.Lock()
 	defer p.mu.Unlock()
@@ -103,11 +113,11 @@ func (n *Node) enqueue(topic string, messages []Message, r *receipt) (p *publish
 		if m.Delay > 0 {
 			// nsqd counts whole milliseconds; round up, so as not to be early.
 			delay := min(m.Delay, p.limits.maxDelay-time.Millisecond) + time.Millisecond
-			put(p.out, nsq.DeferredPublish(topic, delay, m.Body))
+			put(p.out, nsq.DeferredPublish(name, delay, m.Body))
 		} else {
-			put(p.out, nsq.Publish(topic, m.Body))
+			put(p.out, nsq.Publish(name, m.Body))
 		}
-		p.due = append(p.due, r)
+		p.due = append(p.due, command{topic, r})
 	}
 	return p, p.claimFlush(), nil
 }
@@ -169,7 +179,8 @@ func (p *publisher) accepted() {
 	if len(p.due) == 0 {
 		return
 	}
-	if r := p.due[0]; r != nil && r.left.Add(-1) == 0 {
+	p.node.refusals.set(p.due[0].topic, nil)
+	if r := p.due[0].receipt; r != nil && r.left.Add(-1) == 0 {
 		close(r.done)
 	}
 	if len(p.due) == 1 {
@@ -187,7 +198,11 @@ func (p *publisher) abort(err, first error) error {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	p.err = err
-	for i, r := range p.due {
+	if len(p.due) > 0 && IsFinal(first) && p.node.refusals.set(p.due[0].topic, first) {
+		p.node.outage.log.Warn("colony: nsqd refuses to let this instance publish", "topic", p.due[0].topic, "error", first)
+	}
+	for i, c := range p.due {
+		r := c.receipt
 		if r == nil || r.err != nil {
 			continue
 		}

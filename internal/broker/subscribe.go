@@ -123,6 +123,22 @@ func (s *Subscription) Err() error {
 	return nil
 }
 
+// CatchUp waits until the messages that are queued on the channel now have
+// been received.
+func (s *Subscription) CatchUp(ctx context.Context) {
+	var links sync.WaitGroup
+	for _, link := range s.Links() {
+		links.Go(func() {
+			first, err := link.stats(ctx)
+			goal := int(link.fresh.Load()) + first.Depth + first.InFlight
+			for now := first; err == nil && now.Depth > 0 && int(link.fresh.Load()) < goal; now, err = link.stats(ctx) {
+				wait.Sleep(ctx, 50*time.Millisecond, nil)
+			}
+		})
+	}
+	links.Wait()
+}
+
 // Drain asks for no more messages, and waits until nsqd has agreed. Those in
 // flight can still be finished.
 func (s *Subscription) Drain(l wait.Limit) {

@@ -1,6 +1,7 @@
 package roster
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -8,7 +9,9 @@ import (
 	"time"
 
 	"github.com/colonymq/colony/internal/broker"
+	"github.com/colonymq/colony/internal/names"
 	"github.com/colonymq/colony/internal/wait"
+	"github.com/colonymq/colony/internal/wire"
 )
 
 // A path is one unbroken attachment to one nsqd.
@@ -61,23 +64,38 @@ func (r *Roster) openPath(n *broker.Node, attachment uint64) {
 // greet introduces this instance on a new path, which is synced once everyone
 // there has answered.
 func (r *Roster) greet(ctx context.Context, p *path) {
-	tokens, err := p.node.Owners(ctx, r.topic)
-	for ; err != nil; tokens, err = p.node.Owners(ctx, r.topic) {
+	for r.introduce(ctx, p.node) != nil {
 		if !wait.Sleep(ctx, askAgain, nil) {
 			return
 		}
 	}
-	r.mu.Lock()
-	round := r.ask(p.node, tokens)
-	r.mu.Unlock()
-	r.await(ctx, round)
-
 	r.mu.Lock()
 	if ctx.Err() == nil {
 		r.synced.Store(new(append(slices.Clone(*r.synced.Load()), p)))
 	}
 	r.mu.Unlock()
 	r.changed.Broadcast()
+}
+
+func (r *Roster) introduce(ctx context.Context, n *broker.Node) error {
+	tokens, err := n.Owners(ctx, r.topic)
+	if err != nil {
+		return err
+	}
+	r.mu.Lock()
+	round := r.ask(n, tokens)
+	r.mu.Unlock()
+
+	// Notes are sent without waiting for nsqd. Its answer to one more, to our own
+	// inbox, shows that we may publish to inboxes and that the first has passed.
+	_, err = n.Publish(wait.On(ctx), names.Inbox(r.config.Token), broker.Message{Body: wire.Seal(r.header.Begin(nil))})
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	if err = cmp.Or(err, n.Refusal(r.topic)); err != nil {
+		cancel()
+	}
+	r.await(ctx, round)
+	return err
 }
 
 // current reports whether the roster holds a lease: nothing that another
@@ -94,7 +112,7 @@ func (r *Roster) Err() error {
 	case r.current(time.Now()):
 		return nil
 	}
-	if err := r.config.Cluster.Err(); err != nil {
+	if err := cmp.Or(r.config.Cluster.Refusal(r.topic, names.Inbox(r.config.Token)), r.config.Cluster.Err()); err != nil {
 		return err
 	}
 	return errors.New("still waiting for the other instances to answer")
