@@ -43,7 +43,7 @@ func (s *Store) next(ss *session, size int) *beat {
 
 // enqueue applies a write here, and adds it to the next beat.
 func (s *Store) enqueue(ss *session, e *wire.Entry, f *flight) *beat {
-	s.store(ss, e, f)
+	ss.table.store(e, &s.clock, f)
 	b := s.next(ss, int(weight(e.Key, e.Value)))
 	b.body = e.Append(b.body)
 	if b.writes++; e.State == wire.Claimed {

@@ -75,7 +75,8 @@ func (s *Store) receive(via *broker.Node, link *broker.Link, b wire.Bundle) {
 	case wire.Want:
 		s.donate(ss, b.Token, via, f.Session)
 	case wire.Part, wire.LastPart:
-		s.receivePart(ss, &f, entries, now)
+		s.receivePart(ss, &f, entries)
+		return
 	case wire.Bye:
 	}
 
@@ -133,7 +134,7 @@ func (s *Store) acknowledge(ss *session, token uint64, p *peer) {
 // its floor can tell whether they have been overwritten.
 func (s *Store) accept(ss *session, entries [][]byte) {
 	if ss.synced {
-		s.apply(ss, entries)
+		ss.table.merge(entries, &s.clock)
 		return
 	}
 	for _, record := range entries {

@@ -1,7 +1,6 @@
 package replica
 
 import (
-	"bytes"
 	"context"
 	"maps"
 	"runtime"
@@ -10,7 +9,6 @@ import (
 	"time"
 
 	"github.com/colonymq/colony/internal/broker"
-	"github.com/colonymq/colony/internal/wire"
 )
 
 const (
@@ -131,6 +129,13 @@ func (s *Store) linked(ss *session, links map[*broker.Node]*broker.Link) bool {
 	return s.quorum(ss, func(n *broker.Node) bool { return links[n] != nil })
 }
 
+// keepAlive deletes the links that have broken.
+func keepAlive(links map[*broker.Node]*broker.Link) map[*broker.Node]*broker.Link {
+	now := time.Now()
+	maps.DeleteFunc(links, func(_ *broker.Node, l *broker.Link) bool { return !l.Alive(now) })
+	return links
+}
+
 // end closes the session, and sends its writers to the next.
 func (s *Store) end() {
 	ss := s.session.Swap(nil)
@@ -156,8 +161,7 @@ func (s *Store) step() time.Duration {
 	defer s.mu.Unlock()
 	ss, now := s.session.Load(), s.clock.local()
 	if ss != nil {
-		wall := time.Now()
-		maps.DeleteFunc(ss.links, func(_ *broker.Node, l *broker.Link) bool { return !l.Alive(wall) })
+		keepAlive(ss.links)
 	}
 	if ss == nil || len(ss.links) == 0 || now >= ss.lease || ss.backlogBytes > s.config.MaxBytes+maxBacklog {
 		s.end()
@@ -178,7 +182,7 @@ func (s *Store) step() time.Duration {
 		ss.until.Store(0)
 		// The session goes on if a lost nsqd turns out to be dead. One that is
 		// back may have taken writes meanwhile.
-		if !linked && s.linked(ss, s.sub.Links()) {
+		if !linked && s.linked(ss, keepAlive(s.sub.Links())) {
 			s.end()
 		}
 		return hurriedStep
@@ -196,24 +200,4 @@ func (s *Store) step() time.Duration {
 		return hurriedStep
 	}
 	return time.Duration(ss.lastSent-now) + beatInterval
-}
-
-// apply writes the entries of a peer's beat or transfer to the table.
-func (s *Store) apply(ss *session, records [][]byte) {
-	var e wire.Entry
-	for _, record := range records {
-		if e.Decode(record) == nil {
-			e.Value = bytes.Clone(e.Value)
-			s.store(ss, &e, nil)
-		}
-	}
-}
-
-// store writes one entry, whose value it keeps.
-func (s *Store) store(ss *session, e *wire.Entry, f *flight) {
-	stored := entry{stamp: e.Stamp, state: e.State, expires: s.clock.toLocal(e.Expires), value: e.Value}
-	if e.State == wire.Claimed {
-		stored.claim = &claim{over: make(chan struct{}), flight: f}
-	}
-	ss.table.apply(e.Key, stored)
 }

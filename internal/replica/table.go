@@ -1,6 +1,7 @@
 package replica
 
 import (
+	"bytes"
 	"hash/maphash"
 	"math"
 	"sync/atomic"
@@ -89,6 +90,26 @@ func (t *table) apply(key wire.Key, e entry) {
 		}
 		return e, otter.WriteOp
 	})
+}
+
+// store applies one write, whose value it keeps.
+func (t *table) store(e *wire.Entry, c *clock, f *flight) {
+	stored := entry{stamp: e.Stamp, state: e.State, expires: c.toLocal(e.Expires), value: e.Value}
+	if e.State == wire.Claimed {
+		stored.claim = &claim{over: make(chan struct{}), flight: f}
+	}
+	t.apply(e.Key, stored)
+}
+
+// merge applies the entries of a peer's beat or copy.
+func (t *table) merge(records [][]byte, c *clock) {
+	var e wire.Entry
+	for _, record := range records {
+		if e.Decode(record) == nil {
+			e.Value = bytes.Clone(e.Value)
+			t.store(&e, c, nil)
+		}
+	}
 }
 
 // highestFloor returns the time of the latest forgotten write.

@@ -48,24 +48,38 @@ func (s *Store) join(ss *session, now int64) {
 			return
 		}
 	}
-	s.finishJoin(ss, ss.id)
+	floor := ss.id
+	if len(ss.backlog) > 0 {
+		// Its writers are gone. nsqd may have kept it from before our time, without
+		// what overwrote it, and a clock that is behind could not tell.
+		floor = s.clock.last
+	}
+	s.finishJoin(ss, floor)
 }
 
 func (s *Store) finishJoin(ss *session, floor int64) {
 	ss.table.raiseFloors(floor)
-	s.apply(ss, ss.backlog)
+	ss.table.merge(ss.backlog, &s.clock)
 	ss.synced, ss.transfer, ss.backlog, ss.backlogBytes = true, nil, nil, 0
 	s.next(ss, 0) // tell the others
 	s.bell.Ring()
 }
 
-func (s *Store) receivePart(ss *session, f *wire.Frame, entries [][]byte, now int64) {
+// receivePart releases the caller's lock while it stores the entries. A large
+// copy would otherwise hold up the beats, and so cost the lease.
+func (s *Store) receivePart(ss *session, f *wire.Frame, entries [][]byte) {
 	t := ss.transfer
 	if t == nil || t.id != f.Session {
 		return
 	}
-	s.apply(ss, entries)
-	if t.heard, t.parts[f.Seq] = now, true; f.Purpose == wire.LastPart {
+	clock := s.clock
+	s.mu.Unlock()
+	ss.table.merge(entries, &clock)
+	s.mu.Lock()
+	if s.session.Load() != ss || ss.transfer != t {
+		return
+	}
+	if t.heard, t.parts[f.Seq] = clock.local(), true; f.Purpose == wire.LastPart {
 		t.total, t.floor = int(f.Seq)+1, f.Floor
 	}
 	if len(t.parts) == t.total {
