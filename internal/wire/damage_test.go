@@ -5,7 +5,7 @@ import (
 	"encoding/binary"
 	"errors"
 	"math/rand/v2"
-	"runtime"
+	"runtime/metrics"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -42,6 +42,13 @@ func TestALaterVersionIsNotMistakenForDamage(t *testing.T) {
 	assert.NotErrorIs(t, err, wire.ErrCorrupt)
 }
 
+// allocated does not stop the world, as runtime.ReadMemStats would.
+func allocated() uint64 {
+	sample := []metrics.Sample{{Name: "/gc/heap/allocs:bytes"}}
+	metrics.Read(sample)
+	return sample[0].Value.Uint64()
+}
+
 // FuzzDecode reads its input as the inside of a bundle, under a valid checksum,
 // and as each type of record.
 func FuzzDecode(f *testing.F) {
@@ -67,20 +74,18 @@ func FuzzDecode(f *testing.F) {
 	f.Fuzz(func(t *testing.T, data []byte) {
 		body := wire.Seal(append(bytes.Clone(start), data...))
 		var (
-			envelope      wire.Envelope
-			note          wire.Note
-			entry         wire.Entry
-			frame         wire.Frame
-			before, after runtime.MemStats
+			envelope wire.Envelope
+			note     wire.Note
+			entry    wire.Entry
+			frame    wire.Frame
 		)
-		runtime.ReadMemStats(&before)
+		before := allocated()
 		b, err := wire.Decode(body)
 		errs := [...]error{err, envelope.Decode(data), note.Decode(data), entry.Decode(data), frame.Decode(data)}
-		runtime.ReadMemStats(&after)
 
 		// A byte may become a string header in a growing slice. The constant is
-		// for whatever else the process does meanwhile.
-		require.Less(t, after.TotalAlloc-before.TotalAlloc, uint64(200*len(data)+1<<20))
+		// for earlier small objects, which the runtime counts late.
+		require.Less(t, allocated()-before, uint64(200*len(data)+8<<20))
 		for _, err := range errs {
 			require.True(t, err == nil || errors.Is(err, wire.ErrCorrupt), "%v", err)
 		}
