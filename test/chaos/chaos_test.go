@@ -1,0 +1,128 @@
+//go:build unix
+
+package chaos
+
+import (
+	"context"
+	"flag"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/colonymq/colony/internal/testbed"
+)
+
+var (
+	length = flag.Duration("chaos.for", 15*time.Second, "how long faults go on")
+	seed   = flag.Uint64("chaos.seed", 1, "the seed of the faults")
+	events = flag.Int64("chaos.events", defaultEvents, "how many events are published meanwhile")
+)
+
+// warmUp events precede the faults, so that what is made on first use exists.
+const warmUp = 11_000
+
+func TestMain(m *testing.M) {
+	testbed.Main(m, map[string]func([]string){"instance": runInstance})
+}
+
+func TestChaosLosesNothingAndLeavesNothing(t *testing.T) {
+	require.True(t, *length >= time.Second && *length <= 6*time.Hour, "-chaos.for must be from 1s to 6h")
+	require.True(t, *events > 0 && *events <= maxEvents-warmUp, "-chaos.events must be from 1 to %d", maxEvents-warmUp)
+	w := newWorld(t)
+	l := w.ledger
+
+	l.release.Store(warmUp)
+	w.exercise()
+	w.settle()
+	vitalsBefore, topicsBefore := w.probe(t), w.topics(t)
+	require.False(t, t.Failed(), "the colony does not work even without faults")
+
+	steps, faults := w.plan(*seed, *length)
+	w.storm(steps)
+	w.exercise()
+	w.settle()
+
+	t.Logf("seed %d, %v of faults: %v", *seed, *length, faults)
+	t.Logf("events: %d accepted, %d publishes repeated", l.accepted.Load(), l.publishErrors.Load())
+	for i, name := range services {
+		f := l.fate(i)
+		t.Logf("%s: %d handled, %d dead-lettered (%d by faults), %d duplicates, %d gaps",
+			name, f.handled, f.dead, f.wronged, f.duplicates, len(f.lost))
+		assert.Empty(t, f.lost, "%s lost events", name)
+	}
+	t.Logf("responses: %d right, %d wrong, %d errors", l.answered.Load(), l.misrouted.Load(), l.unanswered.Load())
+	assert.Zero(t, l.misrouted.Load(), "responses that reached the wrong caller")
+	t.Logf("cache writes: %d done, %d errors", l.written.Load(), l.writeErrors.Load())
+	t.Logf("cache reads: %d hits, %d misses, %d stale, %d errors", l.hits.Load(), l.misses.Load(), l.stale.Load(), l.readErrors.Load())
+	assert.Zero(t, l.stale.Load(), "stale reads")
+
+	w.eventually("topics as before", func(t *assert.CollectT) { assert.Equal(t, topicsBefore, w.topics(t)) })
+	w.eventually("resources as before", func(t *assert.CollectT) {
+		for i, after := range w.probe(t) {
+			assert.True(t, after.within(vitalsBefore[i]), "%s: from %v to %v", cast[i].id, vitalsBefore[i], after)
+		}
+	})
+	for i, after := range w.probe(t) {
+		t.Logf("%s: from %v to %v", cast[i].id, vitalsBefore[i], after)
+	}
+	for i := range cast {
+		w.terminate(i)
+	}
+}
+
+// within allows for one more idle HTTP connection to each server, with its two
+// goroutines, and for buffers that have grown.
+func (v vitals) within(before vitals) bool {
+	const servers = 1 + nodes
+	return v.goroutines <= before.goroutines+2*servers && v.descriptors <= before.descriptors+servers && v.heap <= before.heap+2<<20
+}
+
+// storm takes the steps, each at its time, while events are released evenly.
+func (w *world) storm(steps []step) {
+	began := time.Now()
+	ctx, cancel := context.WithTimeout(w.t.Context(), *length)
+	var releasing sync.WaitGroup
+	defer releasing.Wait()
+	defer cancel()
+	w.ledger.busy.Store(true)
+	releasing.Go(func() {
+		every(ctx, 5*time.Millisecond, func() {
+			w.ledger.release.Store(warmUp + int64(float64(*events)*min(time.Since(began).Seconds()/length.Seconds(), 1)))
+		})
+		w.ledger.release.Store(warmUp + *events)
+	})
+	for _, s := range steps {
+		time.Sleep(s.at - time.Since(began))
+		w.t.Logf("%s event %d, %s", time.Now().Format("15:04:05.000"), w.ledger.accepted.Load(), s.what)
+		s.do()
+	}
+	<-ctx.Done()
+}
+
+// exercise runs the traffic until the colony is whole and every kind succeeds.
+func (w *world) exercise() {
+	l := w.ledger
+	l.busy.Store(true)
+	defer l.busy.Store(false)
+	w.eventually("colony whole", func(t *assert.CollectT) { w.probe(t) })
+	answered, written, hits := l.answered.Load(), l.written.Load(), l.hits.Load()
+	w.eventually("traffic flowing", func(t *assert.CollectT) {
+		assert.Equal(t, l.release.Load(), l.accepted.Load(), "accepted events")
+		assert.Greater(t, l.answered.Load(), answered+100, "responses")
+		assert.Greater(t, l.written.Load(), written+100, "cache writes")
+		assert.Greater(t, l.hits.Load(), hits+100, "cache hits")
+	})
+}
+
+// settle waits until each event has met its fate, and no duplicate is to come.
+func (w *world) settle() {
+	w.eventually("events settled", func(t *assert.CollectT) {
+		w.drained(t)
+		for i, name := range services {
+			assert.Zero(t, len(w.ledger.fate(i).lost), "gaps in the events of %s", name)
+		}
+	})
+}

@@ -1,0 +1,135 @@
+//go:build unix
+
+package chaos
+
+import (
+	"cmp"
+	"fmt"
+	"math/rand/v2"
+	"slices"
+	"time"
+
+	"github.com/colonymq/colony/internal/testbed"
+)
+
+// A linkFault is the state of one instance's network. The low bits choose
+// servers: bit 0 is nsqlookupd, and the nsqd follow. Zero is a working network.
+type linkFault uint32
+
+const (
+	allServers linkFault = 1<<(1+nodes) - 1
+	frozen               = allServers + 1 // and not cut
+)
+
+func (f linkFault) apply(link *testbed.Link, servers [][]string) {
+	link.Heal()
+	sever := link.Cut
+	if f&frozen != 0 {
+		sever = link.Freeze
+	}
+	for i, addrs := range servers {
+		if f&(1<<i) != 0 {
+			sever(addrs...)
+		}
+	}
+}
+
+// A fault is one way to break one thing.
+type fault struct {
+	target     string // has one fault at a time
+	detail     string
+	begin, end func()
+}
+
+// A kind is a family of faults.
+type kind struct {
+	name    string
+	weight  int
+	longest time.Duration
+	rest    time.Duration // for the target, afterwards
+	choices func() []fault
+}
+
+func (w *world) kinds(random *rand.Rand) []kind {
+	replicas := func(stop func(int)) func() []fault {
+		return func() (faults []fault) {
+			for i, p := range cast {
+				if !p.survives {
+					faults = append(faults, fault{target: p.id, begin: func() { stop(i) }, end: func() { w.start(i) }})
+				}
+			}
+			return faults
+		}
+	}
+	servers := func(name string, servers ...*testbed.Server) func() []fault {
+		return func() (faults []fault) {
+			for i, s := range servers {
+				faults = append(faults, fault{target: fmt.Sprint(name, "-", i+1), detail: s.HTTP, begin: s.Stop, end: s.Start})
+			}
+			return faults
+		}
+	}
+	links := func(how linkFault) func() []fault {
+		return func() (faults []fault) {
+			which := min(1+linkFault(random.IntN(2*int(allServers))), allServers) // all of them half the time
+			for i, p := range cast {
+				link := &w.ledger.instances[i].link
+				faults = append(faults, fault{
+					target: p.id + "'s link", detail: fmt.Sprintf("servers %0*b", 1+nodes, which),
+					begin: func() { link.Store(uint32(how | which)) }, end: func() { link.Store(0) },
+				})
+			}
+			return faults
+		}
+	}
+	return []kind{
+		{"kill", 2, 2 * time.Second, time.Second, replicas(w.kill)},
+		{"shut down", 2, time.Second, time.Second, replicas(w.terminate)},
+		// A killed nsqd loses what it held in memory, so these stop cleanly.
+		{"stop nsqd", 2, 3 * time.Second, time.Second, servers("nsqd", w.cluster.Nodes()...)},
+		// Without its rest, nsqlookupd would hardly ever list all nodes.
+		{"stop nsqlookupd", 1, 3 * time.Second, time.Minute, servers("nsqlookupd", w.cluster.LookupdServer())},
+		// These can outlast a lease, a publish and nsqd's message timeout.
+		{"cut", 2, 8 * time.Second, 0, links(0)},
+		{"freeze", 2, 8 * time.Second, 0, links(frozen)},
+	}
+}
+
+// A step begins or ends a fault.
+type step struct {
+	at   time.Duration
+	what string
+	do   func()
+}
+
+// plan returns overlapping faults that all end within length, and how many there
+// are of each kind. It deals from a shuffled deck, so that 15 s see every kind.
+func (w *world) plan(seed uint64, length time.Duration) (steps []step, counts map[string]int) {
+	random := rand.New(rand.NewPCG(seed, 0))
+	between := func(least, most time.Duration) time.Duration {
+		return least + time.Duration(random.Int64N(int64(most-least))).Truncate(time.Millisecond)
+	}
+	counts = map[string]int{}
+	busyUntil := map[string]time.Duration{}
+	var deck []kind
+	for at := time.Second / 2; at < length; at += between(400*time.Millisecond, 1300*time.Millisecond) {
+		if len(deck) == 0 {
+			for _, k := range w.kinds(random) {
+				deck = append(deck, slices.Repeat([]kind{k}, k.weight)...)
+			}
+			random.Shuffle(len(deck), func(i, j int) { deck[i], deck[j] = deck[j], deck[i] })
+		}
+		k := deck[0]
+		deck = deck[1:]
+		free := slices.DeleteFunc(k.choices(), func(f fault) bool { return busyUntil[f.target] > at })
+		if len(free) == 0 {
+			continue
+		}
+		f, end := free[random.IntN(len(free))], min(at+between(50*time.Millisecond, k.longest), length)
+		busyUntil[f.target] = end + k.rest
+		counts[k.name]++
+		steps = append(steps, step{at, k.name + ": " + f.target + " " + f.detail, f.begin}, step{end, "restore: " + f.target, f.end})
+	}
+	slices.SortStableFunc(steps, func(a, b step) int { return cmp.Compare(a.at, b.at) })
+	return steps, counts
+}

@@ -1,0 +1,6 @@
+//go:build unix && race
+
+package chaos
+
+// defaultEvents is lower here, since the race detector makes events dear.
+const defaultEvents = 100_000

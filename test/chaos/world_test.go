@@ -1,0 +1,129 @@
+//go:build unix
+
+package chaos
+
+import (
+	"fmt"
+	"path/filepath"
+	"regexp"
+	"slices"
+	"strconv"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/colonymq/colony/internal/testbed"
+)
+
+const (
+	nodes = 3
+	// settling bounds each wait for the colony to recover. It only ends failing runs.
+	settling = 90 * time.Second
+)
+
+// A world is the cluster and the instances of one chaos run.
+type world struct {
+	t         *testing.T
+	cluster   *testbed.Cluster
+	path      string // of the ledger
+	ledger    *ledger
+	processes [len(cast)]*testbed.Process
+}
+
+func newWorld(t *testing.T) *world {
+	w := &world{t: t, cluster: testbed.NewCluster(t, nodes), path: filepath.Join(t.TempDir(), "ledger")}
+	l, unmap, err := openLedger(w.path)
+	require.NoError(t, err)
+	t.Cleanup(func() { assert.NoError(t, unmap()) })
+	w.ledger = l
+	for i := range cast {
+		w.start(i)
+	}
+	for _, p := range w.processes {
+		p.WaitLine(live)
+	}
+	return w
+}
+
+// start does not wait for the instance to connect, which a fault may prevent.
+func (w *world) start(i int) {
+	args := []string{w.path, strconv.Itoa(i)}
+	for _, s := range append([]*testbed.Server{w.cluster.LookupdServer()}, w.cluster.Nodes()...) {
+		args = append(args, s.HTTP+","+s.TCP)
+	}
+	w.processes[i] = testbed.Spawn(w.t, "instance", args...)
+	w.processes[i].WaitLine(started)
+}
+
+func (w *world) kill(i int) {
+	w.processes[i].Kill()
+	assert.EqualError(w.t, w.processes[i].Wait(), "signal: killed", "%s had ended by itself", cast[i].id)
+}
+
+func (w *world) terminate(i int) {
+	assert.NoError(w.t, w.processes[i].Terminate(), "exit of %s", cast[i].id)
+}
+
+// eventually fails the test, but lets it go on, if check does not come to pass.
+func (w *world) eventually(what string, check func(*assert.CollectT)) {
+	w.t.Helper()
+	began := time.Now()
+	if assert.EventuallyWithT(w.t, check, settling, 250*time.Millisecond, what) {
+		w.t.Logf("%s after %v", what, time.Since(began).Round(100*time.Millisecond))
+	}
+}
+
+// vitals are what an instance holds.
+type vitals struct{ goroutines, descriptors, heap int64 }
+
+func (v vitals) String() string {
+	return fmt.Sprintf("%d goroutines, %d descriptors, %d KiB", v.goroutines, v.descriptors, v.heap>>10)
+}
+
+// probe returns the vitals of every instance, and expects each to be healthy and
+// to know all the others.
+func (w *world) probe(t require.TestingT) (all [len(cast)]vitals) {
+	for i := range cast {
+		w.ledger.instances[i].probe.Store(true)
+	}
+	for i, p := range cast {
+		r := &w.ledger.instances[i]
+		require.Eventually(t, func() bool { return !r.probe.Load() }, patience, 10*time.Millisecond, "%s is not running", p.id)
+		assert.True(t, r.healthy.Load(), "%s is unhealthy, or has the wrong members", p.id)
+		all[i] = vitals{r.goroutines.Load(), r.descriptors.Load(), r.heap.Load()}
+	}
+	return all
+}
+
+var token = regexp.MustCompile(`colony-[0-9a-f]{16}#`)
+
+// topics lists each topic and channel of each server. It blanks the tokens of
+// instances, so that a restart changes nothing, while a leftover adds a line.
+func (w *world) topics(t require.TestingT) (lines []string) {
+	servers := map[string]map[string][]string{"nsqlookupd": testbed.LookupdTopics(t, w.cluster.Lookupd())}
+	for i, addr := range w.cluster.NSQD() {
+		servers[fmt.Sprint("nsqd-", i+1)] = testbed.Topics(t, addr)
+	}
+	for server, topics := range servers {
+		for topic, channels := range topics {
+			line := fmt.Sprint(server, " ", topic, ": ", strings.Join(channels, " "))
+			lines = append(lines, token.ReplaceAllString(line, "*#"))
+		}
+	}
+	slices.Sort(lines)
+	return lines
+}
+
+// drained expects that no nsqd holds a message for a channel.
+func (w *world) drained(t require.TestingT) {
+	for _, addr := range w.cluster.NSQD() {
+		for _, topic := range testbed.Stats(t, addr) {
+			for _, c := range topic.Channels {
+				assert.Zero(t, topic.Depth+c.Depth+c.InFlight+c.Deferred, "nsqd %s, topic %s: %+v", addr, topic.Name, c)
+			}
+		}
+	}
+}
