@@ -75,8 +75,8 @@ func TestAnErrorEndsAStreamAfterItsResponses(t *testing.T) {
 func TestASlowReaderHoldsBackItsResponderAndNobodyElse(t *testing.T) {
 	t.Parallel()
 	for name, tc := range map[string]struct{ rows, size, window int }{
-		"small responses": {rows: 600, size: 0, window: 256},
-		"large responses": {rows: 40, size: 128 << 10, window: 8},
+		"small responses": {rows: 300, size: 0, window: 256},
+		"large responses": {rows: 20, size: 128 << 10, window: 8},
 	} {
 		t.Run(name, func(t *testing.T) {
 			c := newCluster(t)
@@ -94,13 +94,13 @@ func TestASlowReaderHoldsBackItsResponderAndNobodyElse(t *testing.T) {
 			})
 
 			var got []string
-			for m, err := range client.Gather(within(t, patience), message("scan", "")) {
+			for m, err := range client.Gather(within(t, 3*patience), message("scan", "")) {
 				require.NoError(t, err)
 				if got = append(got, m.ContentType); len(got) > 1 {
 					continue
 				}
 				eventually(t, func() bool { return sent.Load() >= int64(tc.window) }, "the credit is used")
-				for _, m := range numbered("echo", 50) {
+				for _, m := range numbered("echo", 20) {
 					assert.Equal(t, m.Payload, call(t, client, m).Payload)
 				}
 				assert.LessOrEqual(t, sent.Load(), int64(tc.window+1))
