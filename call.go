@@ -76,8 +76,9 @@ func (s *Service) Gather(ctx context.Context, m Message) iter.Seq2[Message, erro
 		if err == nil {
 			defer st.close()
 		}
-		for more := true; err == nil; {
+		for err == nil {
 			var next Message
+			var more bool
 			if _, more, err = st.next(ctx, &next); !more {
 				break
 			}

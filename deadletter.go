@@ -39,9 +39,6 @@ func (sub *subscription) deadLetter(p *intake.Parcel, records [][]byte, attempts
 	s.count(DeadLettered, sub.contentType, len(records))
 
 	body := s.obituary(p.Header, records, attempts, fmt.Sprint(cause))
-	if p.Message != nil && p.Token == 0 && len(body) > s.cluster.MaxMessage() {
-		body = p.Message.Body // whole, but without a reason
-	}
 	dest := outbox.Dest{ContentType: DeadLetters(s.Name, sub.contentType)}
 	s.republish(s.timeout.Limit(sub.ctx, time.Now()), dest, body, time.Time{}, p, len(records))
 }
@@ -53,7 +50,11 @@ func (s *Service) obituary(h wire.Header, records [][]byte, attempts int, reason
 	}}
 	room := min(s.cluster.MaxMessage()-len(b.Encode())-wire.Headroom/4, maxReason)
 	b.Reason = cmp.Or(strings.ToValidUTF8(reason[:min(len(reason), max(room, 0))], ""), "unknown")
-	return b.Encode()
+	body := b.Encode()
+	if plain := new(wire.Envelope); h.Token == 0 && len(body) > s.cluster.MaxMessage() && plain.Decode(records[0]) == nil {
+		return own(plain.Payload) // a plain message at the size limit stays whole, but without a reason
+	}
+	return body
 }
 
 // orphan disposes of records that were for this instance alone, and whose

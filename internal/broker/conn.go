@@ -182,7 +182,7 @@ func (c *conn) read() (kind int32, data []byte, err error) {
 // watch closes the socket when the connection ends, and ends it when nsqd's
 // heartbeats stop.
 func (c *conn) watch() {
-	defer c.socket.Close() //nolint:errcheck // nothing is left to save
+	defer c.socket.Close()
 	timer := time.NewTimer(c.silence)
 	defer timer.Stop()
 	for {

@@ -100,7 +100,7 @@ func (a *api) do(ctx context.Context, method, path string, query url.Values) ([]
 		a.moved.Store(nil) // a restarted nsqd may have another HTTPS port
 		return nil, explain(errors.Unwrap(err))
 	}
-	defer resp.Body.Close() //nolint:errcheck // only read from
+	defer resp.Body.Close()
 	body, err := io.ReadAll(io.LimitReader(resp.Body, maxHTTPBody))
 	if err != nil {
 		return nil, err
