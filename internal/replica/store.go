@@ -14,6 +14,7 @@ package replica
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -271,10 +272,7 @@ func (s *Store) unavailable() error {
 	s.mu.Lock()
 	sub := s.sub
 	s.mu.Unlock()
-	if err := s.config.Roster.Err(); err != nil {
-		return err
-	}
-	if err := sub.Err(); err != nil {
+	if err := cmp.Or(s.config.Roster.Err(), sub.Err(), s.config.Cluster.Refusal(s.config.Topic)); err != nil {
 		return err
 	}
 	return errors.New("the cache is not in sync; it needs more than half of the nsqd, or half with the first by address")

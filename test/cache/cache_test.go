@@ -246,3 +246,14 @@ func TestErrorsNameTheirCause(t *testing.T) {
 	assert.ErrorIs(t, fetch(ctx, 0, load), colony.ErrClosed)
 	assert.ErrorIs(t, s.Invalidate(ctx, "price", "k"), colony.ErrClosed)
 }
+
+func TestMissingPermissionIsAnErrorToTheCaller(t *testing.T) {
+	auth := testbed.NewAuthServer(t, map[string][]testbed.Authorization{"secret": {
+		{Topic: ".*", Channels: []string{".*"}, Permissions: []string{"subscribe"}},
+		{Topic: "^(roster|inbox)", Channels: []string{".*"}, Permissions: []string{"publish"}},
+	}})
+	s := newWorld(t, auth.Flag()).replica(func(c *colony.Config) { c.AuthSecret = "secret" })
+	err := s.Cache().Set(t.Context(), "k", nil, 0)
+	assert.ErrorContains(t, err, "E_UNAUTHORIZED")
+	assert.NotErrorIs(t, err, context.DeadlineExceeded)
+}

@@ -204,10 +204,11 @@ func TestCacheSurvivesAFrozenNSQDThatIsNotNeeded(t *testing.T) {
 	allHold(t, replicas, 100)
 }
 
-func TestCacheWorksSoonAfterAllNSQDRestart(t *testing.T) {
+func TestCacheWorksSoonAfterNSQRestarts(t *testing.T) {
 	w := newWorld(t)
 	replicas := w.replicas()
-	for _, servers := range [][]*testbed.Server{w.Nodes(), append([]*testbed.Server{w.LookupdServer()}, w.Nodes()...)} {
+	first, second := w.byAddress()
+	for _, servers := range [][]*testbed.Server{{first}, {first, second}, {w.LookupdServer(), first, second}} {
 		set(t, replicas[0], "k", "old")
 		for _, server := range servers {
 			server.Kill()
