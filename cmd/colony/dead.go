@@ -51,7 +51,7 @@ func missed(q *ops.Queue, o ops.Outcome) error {
 	if o.Missed == 0 {
 		return nil
 	}
-	return fmt.Errorf("%s: another reader had %s; what a killed reader held comes back in about 10 s", describe(q), count(o.Missed, "letter"))
+	return fmt.Errorf("%s: another reader had %s", describe(q), count(o.Missed, "letter"))
 }
 
 type deadLsCmd struct {

@@ -121,7 +121,9 @@ func (g *graph) mermaid(con *console) {
 func mermaidText(text string) string {
 	var b strings.Builder
 	for _, r := range line(text) {
-		if unicode.IsLetter(r) || unicode.IsDigit(r) || b.Len() > 0 && strings.ContainsRune(" ./-", r) {
+		// Mermaid finds "direction LR" even between quotes.
+		inside := b.Len() > 0 && !strings.HasSuffix(b.String(), "direction")
+		if unicode.IsLetter(r) || unicode.IsDigit(r) || inside && strings.ContainsRune(" ./-", r) {
 			b.WriteRune(r)
 		} else {
 			fmt.Fprintf(&b, "#%d;", r)

@@ -40,7 +40,8 @@ func (u *upCmd) Validate() error {
 }
 
 func (u *upCmd) Run(ctx context.Context, con *console) (err error) {
-	log := slog.NewTextHandler(con, &slog.HandlerOptions{Level: slog.LevelWarn})
+	// NSQ warns of what is routine here, such as each ephemeral channel that goes.
+	log := slog.NewTextHandler(con, &slog.HandlerOptions{Level: slog.LevelError})
 	cluster, err := embedded.Start(embedded.Config{
 		Nodes: u.Nodes, DataDir: u.DataDir, Logger: slog.New(log),
 		NSQDTCPPort: int(u.NSQDTCPPort), NSQDHTTPPort: int(u.NSQDHTTPPort),
@@ -58,7 +59,7 @@ func (u *upCmd) Run(ctx context.Context, con *console) (err error) {
 	opts := nsqadmin.NewOptions()
 	opts.HTTPAddress = net.JoinHostPort("127.0.0.1", strconv.Itoa(int(u.AdminPort)))
 	opts.NSQLookupdHTTPAddresses = []string{cluster.Lookupd()}
-	opts.Logger, opts.LogLevel = slog.NewLogLogger(log, slog.LevelWarn), nsqadmin.LOG_WARN
+	opts.Logger, opts.LogLevel = slog.NewLogLogger(log, slog.LevelError), nsqadmin.LOG_ERROR
 	admin, err := nsqadmin.New(opts)
 	if err != nil {
 		return fmt.Errorf("start nsqadmin: cannot use port %d: %w", u.AdminPort, err)

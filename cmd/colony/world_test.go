@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io"
 	"log/slog"
+	"net"
 	"net/http"
 	"regexp"
 	"slices"
@@ -77,6 +78,14 @@ func (w *world) startCluster(args []string) {
 func (w *world) addNode([]string) {
 	_, err := w.cluster.AddNode()
 	w.ts.Check(err)
+}
+
+// silent sets $SILENT to the address of a server that never answers.
+func (w *world) silent([]string) {
+	l, err := net.Listen("tcp", "127.0.0.1:0")
+	w.ts.Check(err)
+	w.ts.Defer(func() { l.Close() })
+	w.ts.Setenv("SILENT", l.Addr().String())
 }
 
 // service returns the instance NAME/ID, which it starts in $COLONY_NAMESPACE.

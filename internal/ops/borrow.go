@@ -77,19 +77,38 @@ func (l *loan) run(ctx context.Context, visit func([]letter) error) error {
 			continue // the bell was for messages that are taken already
 		}
 
-		channels, err := l.node.Channels(ctx, l.queue.Topic)
-		waiting := slices.ContainsFunc(channels, func(c broker.ChannelStats) bool { return c.Name == l.queue.Channel && c.Depth > 0 })
-		switch {
+		waiting, stranded, err := l.outstanding(ctx)
+		switch late := time.Since(heard) > l.patience; {
 		case err != nil:
 			return err
-		case drained && !waiting: // twice over, so that nothing is still on its way
-			return nil
-		case waiting && time.Since(heard) > l.patience:
+		case waiting && late:
 			return fmt.Errorf("nsqd %s has delivered no dead letter for %v; is the channel of %s paused?", l.node, l.patience, l.queue.Topic)
+		case waiting, stranded && !late:
+			drained = false
+		case drained: // twice over, so that nothing is still on its way
+			return nil
+		default:
+			drained = true
 		}
-		drained = !waiting
 	}
 	return l.err()
+}
+
+// outstanding reports whether nsqd has letters that it has not sent, and whether
+// some are in flight to a reader that has gone, and so will time out.
+func (l *loan) outstanding(ctx context.Context) (waiting, stranded bool, err error) {
+	channels, err := l.node.Channels(ctx, l.queue.Topic)
+	i := slices.IndexFunc(channels, func(c broker.ChannelStats) bool { return c.Name == l.queue.Channel })
+	if i < 0 {
+		return false, false, err
+	}
+	held := 0
+	for _, tap := range l.taps {
+		inFlight, _ := tap.Load()
+		held += inFlight
+	}
+	c := channels[i]
+	return c.Depth > 0, c.Clients == len(l.taps) && c.InFlight > held, nil
 }
 
 func (l *loan) makeRoom() error {
