@@ -145,14 +145,22 @@ func (p *Process) exited() bool {
 	}
 }
 
+func (p *Process) isServer() bool { return p.role == roleNSQD || p.role == roleLookupd }
+
+// maxLogged keeps a server that repeats a complaint from burying the failure.
+const maxLogged = 40
+
 func (p *Process) cleanUp() {
 	p.Kill()
 	stderr := p.Stderr()
 	// nsqd has races of its own, such as on reconnecting to nsqlookupd.
-	if p.role != roleNSQD && p.role != roleLookupd && strings.Contains(stderr, "WARNING: DATA RACE") {
+	if !p.isServer() && strings.Contains(stderr, "WARNING: DATA RACE") {
 		p.t.Errorf("testbed: data race in %v", p)
 	}
 	if p.t.Failed() && stderr != "" {
+		if lines := p.stderr.since(0); len(lines) > maxLogged && p.isServer() {
+			stderr = fmt.Sprintf("%s\n(and %d more lines)", strings.Join(lines[:maxLogged], "\n"), len(lines)-maxLogged)
+		}
 		p.t.Logf("standard error of %v:\n%s", p, stderr)
 	}
 }
