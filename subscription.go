@@ -152,9 +152,11 @@ func (sub *subscription) drain(ctx context.Context) {
 	eachFeed := func(do func(*broker.Subscription, wait.Limit)) {
 		polite, cancel := context.WithTimeout(late, politeWait)
 		defer cancel()
+		var feeds sync.WaitGroup
 		for _, feed := range sub.feeds {
-			do(feed, wait.On(polite))
+			feeds.Go(func() { do(feed, wait.On(polite)) })
 		}
+		feeds.Wait()
 	}
 
 	if sub.broadcast && sub.s.accepting.Err() != nil {

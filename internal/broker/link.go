@@ -12,8 +12,13 @@ import (
 	"github.com/colonymq/colony/internal/wait"
 )
 
-// lazyFinish is how long a FIN may wait for others to share its write.
-const lazyFinish = 2 * time.Millisecond
+const (
+	// lazyFinish is how long a FIN may wait for others to share its write.
+	lazyFinish = 2 * time.Millisecond
+	// straggle is the time allowed for a message that nsqd had picked already
+	// when it answered CLOSE_WAIT, which it does from another goroutine.
+	straggle = 20 * time.Millisecond
+)
 
 var errHungUp = errors.New("unsubscribed")
 
@@ -200,8 +205,10 @@ func (l *Link) serve() error {
 			l.mu.Lock()
 			l.send(nsq.Nop())
 			l.mu.Unlock()
-		default: // CLOSE_WAIT
+		case l.feed.Essential: // CLOSE_WAIT, and what comes after the instance's goodbye is of no use
 			drained()
+		default:
+			time.AfterFunc(straggle, drained)
 		}
 	}
 }

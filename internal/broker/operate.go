@@ -5,16 +5,11 @@ import (
 	"errors"
 	"fmt"
 	"net/url"
-	"time"
 
 	"github.com/nsqio/go-nsq"
 
 	"github.com/colonymq/colony/internal/wait"
 )
-
-// straggle is the time allowed for a message that nsqd had picked already when
-// it answered CLOSE_WAIT, which it does from another goroutine.
-const straggle = 20 * time.Millisecond
 
 // A Tap is one Link to one node, for tools that must choose where they
 // subscribe. Unlike a Subscription it does not reconnect.
@@ -51,7 +46,6 @@ func (t *Tap) Close() {
 	l := wait.On(ctx)
 	t.startClose()
 	_ = l.For(t.drained) // past the limit, nsqd's timeout recovers the messages
-	wait.Sleep(ctx, straggle, nil)
 	t.hangUp()
 	_ = l.For(t.served)
 	t.fail(errHungUp)
