@@ -60,8 +60,8 @@ func (in *instance) handleEvent(_ context.Context, m colony.Message) ([]byte, er
 		return nil, colony.Permanent(errPlanned)
 	case isFlaky(n) && m.Attempt == 1:
 		return nil, errPlanned
-	case n%101 == 0:
-		time.Sleep(5 * time.Millisecond) // so that faults find work half done
+	case n%211 == 0:
+		time.Sleep(100 * time.Millisecond) // so that every fault finds work half done
 	}
 	in.ledger.services[in.service].events[n].handled.Add(1)
 	return nil, nil
