@@ -11,8 +11,13 @@ import (
 	"github.com/colonymq/colony/internal/wire"
 )
 
-// askAgain is how long a round waits before it asks those who have not answered.
-const askAgain = 750 * time.Millisecond
+const (
+	// askAgain is how long a round waits before it asks those who have not answered.
+	askAgain = 750 * time.Millisecond
+	// few is how many of them it asks singly. When more are silent, the colony is
+	// most likely overloaded, and a question to each would add to that.
+	few = 8
+)
 
 // A round is a note to everyone, and the wait for their answers.
 type round struct {
@@ -67,8 +72,14 @@ func (r *Roster) await(ctx context.Context, round *round) {
 
 // remind asks the silent again, and has the channel lists checked for them.
 func (r *Roster) remind(round *round) {
-	r.pollNow.Ring()
+	if len(round.waiting) <= few {
+		r.pollNow.Ring()
+	}
+	asked := 0
 	for token := range round.waiting {
+		if asked++; asked > few {
+			return
+		}
 		for n := range r.paths {
 			if m := r.table.members[token]; n == round.node || round.node == nil && m != nil && m.isOn(n) {
 				r.tell(n, names.Inbox(token), wire.Note{Ask: true})

@@ -8,8 +8,8 @@
 // The seed fixes the faults, their targets and their times, but not how they
 // interleave with the traffic.
 //
-// The scale test needs Linux. With -scale.together, its instances start a few at
-// a time:
+// The scale test needs Linux. Its instances start all at once, or -scale.together
+// at a time:
 //
-//	go test ./test/chaos -run Scale -v -scale.instances 200 -scale.together 10 -scale.idle 40s
+//	go test ./test/chaos -run Scale -v -scale.instances 200 -scale.idle 40s
 package chaos
