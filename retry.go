@@ -84,7 +84,7 @@ func (sub *subscription) handBack(p *intake.Parcel, records [][]byte, size int) 
 // split makes each claimed record a suspect that travels alone.
 func (sub *subscription) split(p *intake.Parcel, records [][]byte) {
 	h := sub.again(p)
-	h.Suspect = true
+	h.Suspect, h.Attempts = true, p.Attempts+suspectDeaths // further deliveries were to an older release
 	sub.requeue(p, h, records, 1)
 }
 

@@ -120,6 +120,10 @@ func (c *conn) handshake(config *Config, host string, beat time.Duration, limits
 	if err == nil {
 		_, err = c.ask(auth)
 	}
+	if errors.Is(err, errRefused) {
+		// nsqd gives one answer for a wrong secret and an auth server that is down.
+		return finalError{fmt.Errorf("%w; check Config.AuthSecret and nsqd's auth server", err)}
+	}
 	return err
 }
 
