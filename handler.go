@@ -137,7 +137,7 @@ func (sub *subscription) call(ctx context.Context, m *Message) (reply []byte, er
 // respond ends a request's stream. The claimed job is released when nsqd has
 // the response, so a crash before that runs the request again.
 func (sub *subscription) respond(job intake.Job, req *request, e *wire.Envelope) {
-	now := job.Now()
+	now := sub.s.clock.Now()
 	e.Time = now.UnixNano()
 	if req.expires != 0 && e.Time >= req.expires {
 		req.end(e) // the caller has its own error by now

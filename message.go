@@ -62,7 +62,7 @@ type Message struct {
 func (s *Service) NewMessage(contentType string, payload []byte) Message {
 	return Message{
 		FromName: s.Name, FromID: s.ID,
-		Payload: payload, Time: time.Now(), ContentType: contentType, MessageID: s.labels.newID(),
+		Payload: payload, Time: s.clock.Now(), ContentType: contentType, MessageID: s.labels.newID(),
 		Topic: s.labels.topic(contentType), ResponseTopic: s.labels.inbox,
 	}
 }
@@ -77,7 +77,7 @@ func (s *Service) NewResponse(m Message, contentType string, payload []byte) Mes
 	}
 	return Message{
 		FromName: s.Name, FromID: s.ID,
-		Payload: payload, Time: time.Now(), ContentType: contentType, MessageID: m.MessageID,
+		Payload: payload, Time: s.clock.Now(), ContentType: contentType, MessageID: m.MessageID,
 		Topic: m.ResponseTopic, ResponseTopic: s.labels.inbox,
 		answers: answers,
 	}
@@ -103,7 +103,7 @@ func (s *Service) envelope(m *Message) wire.Envelope {
 		e.ID = s.labels.newID()
 	}
 	if e.Time == 0 {
-		e.Time = time.Now().UnixNano()
+		e.Time = s.clock.Now().UnixNano()
 	}
 	if !m.NotBefore.IsZero() {
 		e.NotBefore = wire.Nanos(m.NotBefore)

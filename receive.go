@@ -107,7 +107,7 @@ func (sub *subscription) work(job intake.Job) {
 		if e.CacheKey != "" && !sub.query(job, &e, req) {
 			return
 		}
-		if e.Deadline != 0 && job.Now().UnixNano() >= e.Deadline {
+		if e.Deadline != 0 && sub.s.clock.Now().UnixNano() >= e.Deadline {
 			req.end(nil)
 			job.Finish()
 			return

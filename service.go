@@ -33,6 +33,7 @@ type Service struct {
 	token    uint64 // tells this instance from any other with its name and ID
 	space    names.Space
 	timeout  wait.Timeout
+	clock    wait.Clock
 	log      *slog.Logger
 	observer Observer
 	labels   labels
@@ -113,7 +114,7 @@ func (s *Service) ready(ctx context.Context) (wait.Limit, error) {
 	if err := cmp.Or(s.invalid, ctx.Err()); err != nil {
 		return wait.Limit{}, err
 	}
-	now := time.Now()
+	now := s.clock.Now()
 	l := s.timeout.Limit(ctx, now)
 	return l, s.roster.Await(l, now)
 }

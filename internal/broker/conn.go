@@ -227,6 +227,6 @@ func refusal(frame []byte) error {
 	return err // a topic was being deleted, the auth server was down, the disk was full
 }
 
-func put(buf *bytes.Buffer, cmd *nsq.Command) {
-	_, _ = cmd.WriteTo(buf) // a bytes.Buffer never fails
+func put(buf io.Writer, cmd *nsq.Command) {
+	_, _ = cmd.WriteTo(buf) // it is a buffer, which never fails
 }

@@ -14,7 +14,7 @@ import (
 
 const (
 	// lazyFinish is how long a FIN may wait for others to share its write.
-	lazyFinish = 2 * time.Millisecond
+	lazyFinish = 10 * time.Millisecond
 	// straggle is the time allowed for a message that nsqd had picked already
 	// when it answered CLOSE_WAIT, which it does from another goroutine.
 	straggle = 20 * time.Millisecond

@@ -1,7 +1,6 @@
 package broker
 
 import (
-	"bytes"
 	"context"
 	"errors"
 	"fmt"
@@ -125,7 +124,7 @@ func (n *Node) connect() (*publisher, error) {
 	}
 	switch {
 	case err == nil:
-		return &publisher{conn: c, node: n, limits: limits, out: new(bytes.Buffer), spare: new(bytes.Buffer)}, nil
+		return newPublisher(c, n, limits), nil
 	case n.tcpPort == 0:
 		return nil, wrongPort(err, "nsqd", "4151")
 	case IsFinal(err):

@@ -39,10 +39,17 @@ type publisher struct {
 	waitingSince atomic.Int64
 
 	mu         sync.Mutex
-	out, spare *bytes.Buffer
+	out, spare *outgoing
 	writing    bool
+	written    sync.Cond // on mu: writing has become false
 	due        []command
 	err        error
+}
+
+func newPublisher(c *conn, n *Node, limits *limits) *publisher {
+	p := &publisher{conn: c, node: n, limits: limits, out: new(outgoing), spare: new(outgoing)}
+	p.written.L = &p.mu
+	return p
 }
 
 // A command is a publish that nsqd has yet to answer.
@@ -59,7 +66,8 @@ type receipt struct {
 }
 
 // Publish sends messages to a topic and waits for nsqd's answers. It returns
-// how many, from the first on, were surely accepted.
+// how many, from the first on, were surely accepted. If the limit ends the
+// wait, the bodies must not be changed afterwards.
 func (n *Node) Publish(l wait.Limit, topic string, messages ...Message) (accepted int, err error) {
 	r := &receipt{done: make(chan struct{})}
 	r.left.Store(int32(len(messages)))
@@ -79,7 +87,7 @@ func (n *Node) Publish(l wait.Limit, topic string, messages ...Message) (accepte
 }
 
 // Post sends a message without waiting for anything. It may be lost: the
-// caller repeats what matters.
+// caller repeats what matters, and must not change the body.
 func (n *Node) Post(topic string, body []byte) {
 	if p, mustFlush, _ := n.enqueue(topic, []Message{{Body: body}}, nil); mustFlush {
 		go p.flush() // ends with the write, which closing the connection interrupts
@@ -103,7 +111,7 @@ func (n *Node) enqueue(topic string, messages []Message, r *receipt) (p *publish
 
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if p.err != nil || r == nil && p.out.Len() > maxUnwritten {
+	if p.err != nil || r == nil && p.out.size > maxUnwritten {
 		return nil, false, errDown
 	}
 	if len(p.due) == 0 {
@@ -133,16 +141,16 @@ func (p *publisher) claimFlush() bool {
 func (p *publisher) flush() {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	for p.out.Len() > 0 {
-		buf := p.out
-		p.out, p.spare = p.spare, buf
+	for p.out.size > 0 {
+		out := p.out
+		p.out, p.spare = p.spare, out
 		p.mu.Unlock()
 		// An error is left to the reader, which may still find nsqd's reason.
-		_, _ = buf.WriteTo(p.w)
+		_ = out.flush(p.w)
 		p.mu.Lock()
-		buf.Reset()
 	}
 	p.writing = false
+	p.written.Broadcast()
 }
 
 // listen matches answers to commands until the connection ends.
@@ -197,7 +205,10 @@ func (p *publisher) accepted() {
 func (p *publisher) abort(err, first error) error {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	p.err = err
+	// A sender may reuse its body once it has heard, so no write must be left.
+	for p.err = err; p.writing; {
+		p.written.Wait()
+	}
 	if len(p.due) > 0 && IsFinal(first) && p.node.refusals.set(p.due[0].topic, first) {
 		p.node.outage.log.Warn("colony: nsqd refuses to let this instance publish", "topic", p.due[0].topic, "error", first)
 	}

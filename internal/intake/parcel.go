@@ -52,9 +52,6 @@ type Parcel struct {
 	failed  atomic.Bool
 }
 
-// Now returns the time, at half the cost of time.Now.
-func (p *Parcel) Now() time.Time { return p.Arrived.Add(time.Since(p.Arrived)) }
-
 // A Job is one envelope of a Parcel.
 type Job struct {
 	*Parcel

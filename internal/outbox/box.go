@@ -22,7 +22,9 @@ const (
 	maxBytes     = 256 << 10
 	// maxQueued is the number of bytes for one destination at which Add waits.
 	maxQueued = 4 << 20
+	// maxSpare is the number of idle flushers that are kept.
 	maxSpare  = 16
+	maxYields = 8
 )
 
 var errHeld = errors.New("the receiver is behind with its direct messages")
@@ -127,11 +129,7 @@ func (b *box) await(batch *Batch, l wait.Limit, n Notice) {
 func (b *box) flush() {
 	var relief *time.Timer
 	for {
-		runtime.Gosched() // lets goroutines that are ready add their envelopes
-		b.mu.Lock()
-		batches := b.queue
-		b.queue, b.flushing = nil, len(batches) > 0
-		b.mu.Unlock()
+		batches := b.take()
 		if len(batches) == 0 {
 			return
 		}
@@ -147,6 +145,22 @@ func (b *box) flush() {
 			return
 		}
 	}
+}
+
+// take empties the queue. It first yields for as long as that makes the next
+// bundle grow: goroutines that are ready to run are about to add to it.
+func (b *box) take() []*Batch {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	for yields, seen := 0, -1; yields < maxYields && b.bytes != seen && len(b.queue) < 2; yields++ {
+		seen = b.bytes
+		b.mu.Unlock()
+		runtime.Gosched()
+		b.mu.Lock()
+	}
+	batches := b.queue
+	b.queue, b.flushing = nil, len(batches) > 0
+	return batches
 }
 
 func (b *box) relieve() {

@@ -115,10 +115,12 @@ func (s *Store) sendCopy(ss *session, inbox string, via *broker.Node, id int64) 
 	flush := func() error {
 		frame.Clock = clock.toShared(clock.local())
 		body = seal(body, &frame)
-		_, err := via.Publish(wait.On(s.ctx), inbox, broker.Message{Body: body})
+		if _, err := via.Publish(wait.On(s.ctx), inbox, broker.Message{Body: body}); err != nil {
+			return err
+		}
 		body = s.header.Begin(body)
 		frame.Seq++
-		return err
+		return nil
 	}
 
 	for key, e := range ss.table.entries.All() {
