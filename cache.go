@@ -25,7 +25,8 @@ func (s *Service) Cache() *Cache { return &Cache{s} }
 // Get reads a key from this replica's copy. Only the first use waits, for that
 // copy to arrive.
 func (c *Cache) Get(ctx context.Context, key string) (value []byte, ok bool, err error) {
-	if err = c.s.invalid; err == nil {
+	err = c.s.invalid
+	if err == nil {
 		value, ok, err = c.s.store.Get(ctx, wire.Key{Name: key})
 	}
 	if err != nil {

@@ -8,6 +8,7 @@ import (
 
 	"github.com/colonymq/colony/internal/intake"
 	"github.com/colonymq/colony/internal/wait"
+	"github.com/colonymq/colony/internal/wire"
 )
 
 // Consume gives h the messages of a content type on a channel, and returns h's
@@ -44,7 +45,7 @@ func (s *Service) Consume(contentType string, h Handler, opts ...Option) error {
 	return r.err
 }
 
-var errNotTaken = errors.New("the handler did not take the message, so it was handed back")
+var errNotTaken = errors.New("the handler did not take the message in time")
 
 // A reader is the channel of one Consume. Nothing shows that the handler has
 // done with a message, except that it takes the next.
@@ -69,17 +70,18 @@ func (r *reader) offer(sub *subscription, job intake.Job, m *Message, req *reque
 	}
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if !r.closed && r.send(sub, job, m) {
+	if !r.closed && r.send(sub, job, m, req) {
 		r.hold(job)
 		end(nil)
 		return
 	}
-	if end(errNotTaken); req != nil {
+	end(errNotTaken)
+	if req != nil {
 		req.end(nil)
 	}
 }
 
-func (r *reader) send(sub *subscription, job intake.Job, m *Message) bool {
+func (r *reader) send(sub *subscription, job intake.Job, m *Message, req *request) bool {
 	select {
 	case r.messages <- *m:
 		return true
@@ -88,10 +90,17 @@ func (r *reader) send(sub *subscription, job intake.Job, m *Message) bool {
 	if r.ticker == nil {
 		r.ticker = time.NewTicker(intake.Tick) // costs nothing while nobody waits on it
 	}
+	var expired <-chan time.Time
+	if req != nil && req.expires != 0 {
+		expired = time.After(time.Until(wire.Time(req.expires)))
+	}
 	for {
 		select {
 		case r.messages <- *m:
 			return true
+		case <-expired:
+			job.Finish()
+			return false
 		case <-r.returned:
 			return false
 		case <-r.ticker.C:
@@ -99,7 +108,7 @@ func (r *reader) send(sub *subscription, job intake.Job, m *Message) bool {
 				return false
 			}
 			if sub.queue.Overdue(job) && job.Claim() {
-				sub.handBack(job.Parcel, [][]byte{job.Record()}, 1)
+				sub.handBack(job.Parcel, job.Alone(), 1)
 				return false
 			}
 		}
@@ -109,7 +118,8 @@ func (r *reader) send(sub *subscription, job intake.Job, m *Message) bool {
 // hold finishes the handler's last message, now that it has taken the next.
 func (r *reader) hold(job intake.Job) {
 	last := r.held
-	if r.held = job; last.Parcel != nil {
+	r.held = job
+	if last.Parcel != nil {
 		last.Finish()
 	}
 	if job.Parcel == last.Parcel || job.Link == nil {

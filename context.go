@@ -63,7 +63,15 @@ func (c *requestContext) realize() context.Context {
 func (c *requestContext) finish() {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if c.finished = true; c.cancel != nil {
+	c.finished = true
+	if c.cancel != nil {
 		c.cancel()
 	}
+}
+
+// A request is the state of one that is being handled, in one allocation.
+type request struct {
+	reply
+	ctx     requestContext
+	expires int64 // the caller's deadline in Unix nanoseconds, or 0
 }

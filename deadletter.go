@@ -3,7 +3,6 @@ package colony
 import (
 	"cmp"
 	"fmt"
-	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -11,7 +10,6 @@ import (
 	"github.com/colonymq/colony/internal/intake"
 	"github.com/colonymq/colony/internal/names"
 	"github.com/colonymq/colony/internal/outbox"
-	"github.com/colonymq/colony/internal/wait"
 	"github.com/colonymq/colony/internal/wire"
 )
 
@@ -40,7 +38,7 @@ func (sub *subscription) deadLetter(p *intake.Parcel, records [][]byte, attempts
 
 	body := s.obituary(p.Header, records, attempts, fmt.Sprint(cause))
 	dest := outbox.Dest{ContentType: DeadLetters(s.Name, sub.contentType)}
-	s.republish(s.timeout.Limit(sub.ctx, time.Now()), dest, body, time.Time{}, p, len(records))
+	s.republish(dest, body, time.Time{}, p, len(records))
 }
 
 // obituary returns records as a bundle of dead letters.
@@ -58,25 +56,23 @@ func (s *Service) obituary(h wire.Header, records [][]byte, attempts int, reason
 }
 
 // orphan disposes of records that were for this instance alone, and whose
-// handler is gone. Direct events, and events that have failed, become dead
-// letters. Requests do not, since their callers learn of the loss, nor do
-// multicast events, which are for live subscribers only.
-func (s *Service) orphan(h *wire.Header, records [][]byte, l wait.Limit) {
-	if h.Scope != wire.ToInstance && h.Attempts == 0 {
-		return
-	}
-	events := slices.DeleteFunc(slices.Clone(records), func(record []byte) bool {
+// handler is gone. The callers of requests are told. Direct events, and events
+// that have failed, become dead letters. Other multicast events do not: they
+// are for live subscribers only.
+func (s *Service) orphan(h *wire.Header, records [][]byte) {
+	var events [][]byte
+	for _, record := range records {
 		var e wire.Envelope
-		return e.Decode(record) == nil && e.Ask != 0
-	})
-	if len(events) == 0 {
-		return
+		if e.Decode(record) == nil && e.Ask != 0 {
+			s.signal(h.Token, &wire.Envelope{Answer: e.Ask, Step: wire.Lost})
+		} else if h.Scope == wire.ToInstance || h.Attempts > 0 {
+			events = append(events, record)
+		}
 	}
-	body := s.obituary(*h, events, h.Attempts, who(s.Name, s.ID)+" stopped handling the content type")
-	o := &orphans{s, h.ContentType}
-	dest, notice := outbox.Dest{ContentType: DeadLetters(s.Name, h.ContentType)}, outbox.Notice{Waiter: o, Tag: uint64(len(events))}
-	if _, err := s.outbox.AddWhole(l, dest, body, time.Time{}, notice); err != nil {
-		o.Published(notice.Tag, err)
+	if len(events) > 0 {
+		body := s.obituary(*h, events, h.Attempts, who(s.Name, s.ID)+" stopped handling the content type")
+		s.outbox.Return(s.timeout.Duration, outbox.Dest{ContentType: DeadLetters(s.Name, h.ContentType)}, body, time.Time{},
+			outbox.Notice{Waiter: &orphans{s, h.ContentType}, Tag: uint64(len(events))})
 	}
 }
 

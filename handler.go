@@ -33,9 +33,10 @@ type options struct {
 	base        time.Duration
 }
 
-// Broadcast gives each message to every live replica, instead of one. A replica
-// gets nothing that was published while it was down. If it falls so far behind
-// that nsqd drops messages, that is logged and counted.
+// Broadcast gives each message to every live replica, instead of one. Nothing is
+// kept for a replica that is down, except that a topic without any subscriber
+// keeps its messages for the next. If a replica falls so far behind that nsqd
+// drops messages, that is logged and counted.
 func Broadcast() Option { return func(o *options) { o.broadcast = true } }
 
 // Concurrency sets how many messages Handle runs at once. The default is 64.
@@ -80,7 +81,8 @@ func newOptions(opts []Option) (options, error) {
 // alone, for this service alone. A [Permanent] error or the last attempt makes
 // it a dead letter; see [Retry] and [DeadLetters].
 //
-// For a request, ctx has the caller's deadline. An error or panic goes to the
+// For a request, ctx has the caller's deadline; for a cached query, which others
+// may be waiting for, at least Config.Timeout. An error or panic goes to the
 // caller, and is not retried.
 func (s *Service) Handle(contentType string, f Func, opts ...Option) error {
 	if f == nil {
@@ -108,7 +110,7 @@ func (sub *subscription) settle(job intake.Job, req *request, payload []byte, er
 	switch {
 	case !job.Claim(): // Shutdown has handed it back
 	case err != nil && sub.ctx.Err() != nil:
-		sub.handBack(job.Parcel, [][]byte{job.Record()}, 1) // the failure is our doing
+		sub.handBack(job.Parcel, job.Alone(), 1) // the failure is our doing
 	case req != nil && err != nil:
 		sub.respond(job, req, failed(err))
 	case req != nil:

@@ -115,7 +115,7 @@ func (s *Service) receiveReplies(b *wire.Bundle, via *broker.Node) error {
 // signal sends flow control to an instance without waiting. If it is lost, its
 // cause will come up again.
 func (s *Service) signal(to uint64, e *wire.Envelope) {
-	_, _ = s.outbox.Add(wait.Never(time.Second), outbox.Dest{Kind: wire.Replies, Instance: to}, e, outbox.Notice{})
+	_, _ = s.outbox.Add(wait.Instant(time.Second), outbox.Dest{Kind: wire.Replies, Instance: to}, e, outbox.Notice{})
 }
 
 // receiveDirect takes messages that only this instance can handle. nsqd need
@@ -135,7 +135,7 @@ func (s *Service) receiveDirect(p *intake.Parcel, via *broker.Node, attempts int
 		s.deferredAt.Store(time.Now().UnixNano())
 		return errLater
 	default:
-		s.orphan(&p.Header, p.Records, wait.Never(s.timeout.Duration))
+		s.orphan(&p.Header, p.Records)
 	}
 	return nil
 }

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"time"
 
 	"github.com/colonymq/colony/internal/outbox"
 	"github.com/colonymq/colony/internal/roster"
@@ -138,7 +137,7 @@ func (s *Service) publishBare(ctx context.Context, contentType string, payloads 
 	batches := make([]*outbox.Batch, len(payloads))
 	for i, payload := range payloads {
 		body := append([]byte(nil), payload...) // the outbox may hold it after ctx has ended
-		if batches[i], err = s.outbox.AddWhole(l, outbox.Dest{ContentType: contentType}, body, time.Time{}, outbox.Notice{}); err != nil {
+		if batches[i], err = s.outbox.AddWhole(l, outbox.Dest{ContentType: contentType}, body); err != nil {
 			return err
 		}
 	}

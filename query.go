@@ -82,9 +82,9 @@ func (sub *subscription) fetch(job intake.Job, req *request, key wire.Key, ttl t
 	for errors.Is(c.err, errAbandoned) && !taken.Load() && ctx.Err() == nil {
 		c.record, _, c.err = sub.s.store.Fetch(ctx, key, ttl, run)
 	}
-	switch _, handlers := errors.AsType[*Error](c.err); {
+	switch _, fromHandler := errors.AsType[*Error](c.err); {
 	case sub.ctx.Err() != nil: // the queue hands the job back
-	case c.err != nil && !handlers:
+	case c.err != nil && !fromHandler:
 		_, _ = run(ctx) // the cache cannot help; the handler responds by itself
 	case !taken.Swap(true):
 		sub.respondFromCache(job, req, c)
@@ -105,27 +105,4 @@ func (sub *subscription) respondFromCache(job intake.Job, req *request, c comput
 		e.Step, e.CacheHit = wire.Last, true
 		sub.respond(job, req, &e)
 	}
-}
-
-// report passes a query's first reply to the cache. The caller holds mu.
-func (r *reply) report(e *wire.Envelope) {
-	switch {
-	case r.first == nil:
-		return
-	case e == nil:
-		r.first <- computed{err: errAbandoned}
-	case e.Step == wire.Failed:
-		r.first <- computed{err: &Error{e.Code, e.Text}}
-	default:
-		r.first <- computed{record: (&wire.Envelope{ContentType: e.ContentType, Header: e.Header, Payload: e.Payload}).Record()}
-	}
-	r.first = nil
-}
-
-// end closes the stream without sending e, its last reply, which may be nil.
-func (r *reply) end(e *wire.Envelope) {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	r.ended = true
-	r.report(e)
 }

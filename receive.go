@@ -17,19 +17,12 @@ import (
 // offered again, perhaps to a replica that can read it.
 const laterDelay = 5 * time.Second
 
-// A request is the state of one that is being handled, in one allocation.
-type request struct {
-	reply
-	ctx     requestContext
-	expires int64 // the caller's deadline in Unix nanoseconds, or 0
-}
-
 // receiver returns the function that takes NSQ messages from one topic.
 func (sub *subscription) receiver(topic string) func(*broker.Link, *nsq.Message) {
 	return func(link *broker.Link, m *nsq.Message) {
 		p := &intake.Parcel{Link: link, Message: m, Topic: topic, Size: len(m.Body)}
 		if !wire.IsBundle(m.Body) {
-			p.Bundle = plain(m)
+			p.Bundle, p.Bare = plain(m), p.Size+len(sub.contentType) > sub.s.cluster.MaxMessage()-wire.Headroom
 			sub.put(p, link.Node)
 			return
 		}
@@ -45,7 +38,7 @@ func (sub *subscription) receiver(topic string) func(*broker.Link, *nsq.Message)
 			}
 			m.RequeueWithoutBackoff(laterDelay)
 		case err != nil && sub.deadLetters:
-			p.Bundle = plain(m) // it was too large to be wrapped
+			p.Bundle, p.Bare = plain(m), true // it was too large to be wrapped
 			sub.put(p, link.Node)
 		case err != nil:
 			p.Bundle = plain(m)

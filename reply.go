@@ -149,3 +149,26 @@ func (s *Service) resume(e *wire.Envelope) {
 		p.(*pause).resolve(int32(min(e.Seq, window)))
 	}
 }
+
+// report passes a query's first reply to the cache. The caller holds mu.
+func (r *reply) report(e *wire.Envelope) {
+	switch {
+	case r.first == nil:
+		return
+	case e == nil:
+		r.first <- computed{err: errAbandoned}
+	case e.Step == wire.Failed:
+		r.first <- computed{err: &Error{e.Code, e.Text}}
+	default:
+		r.first <- computed{record: (&wire.Envelope{ContentType: e.ContentType, Header: e.Header, Payload: e.Payload}).Record()}
+	}
+	r.first = nil
+}
+
+// end closes the stream without sending e, its last reply, which may be nil.
+func (r *reply) end(e *wire.Envelope) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.ended = true
+	r.report(e)
+}

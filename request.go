@@ -62,7 +62,8 @@ type channel struct {
 // push moves what it can to the channel. The caller holds the lock.
 func (st *stream) push() {
 	c := st.channel
-	if c.quietSince = (time.Time{}); c.relaying != nil || c.closed {
+	c.quietSince = (time.Time{})
+	if c.relaying != nil || c.closed {
 		return
 	}
 	for st.head < len(st.items) {
@@ -99,12 +100,14 @@ func (st *stream) relay() {
 		case <-stop:
 		case <-st.all.s.working.Done():
 		}
-		if st.mu.Lock(); !taken {
+		st.mu.Lock()
+		if !taken {
 			st.discard()
 		}
 	}
 	c.relaying = nil
-	if st.push(); !st.open {
+	st.push()
+	if !st.open {
 		st.release()
 	}
 }

@@ -12,43 +12,7 @@ import (
 	"github.com/colonymq/colony/internal/wire"
 )
 
-const (
-	maxRetryDelay = 5 * time.Minute
-	// A bundle that was in flight at this many deaths is split into suspects.
-	suspectDeaths = 2
-	// A suspect that was alone at this many is given up, attempts left or not.
-	killerDeaths = 3
-)
-
-var errKiller = errors.New("the process died, or lost its connection, each time it handled this message")
-
-// deaths returns how often nsqd delivered a parcel before without hearing back.
-// colony publishes a message anew where others would requeue it, so that this
-// count means something.
-func deaths(p *intake.Parcel) int {
-	if p.Message == nil || p.Reason != "" { // listing dead letters requeues them
-		return 0
-	}
-	return max(int(p.Message.Attempts)-1, 0)
-}
-
-func attempt(p *intake.Parcel) int { return p.Attempts + deaths(p) + 1 }
-
-func (sub *subscription) isSuspect(p *intake.Parcel) bool {
-	return deaths(p) >= suspectDeaths && !p.Suspect && !sub.broadcast && !sub.deadLetters && !sub.isBare(p)
-}
-
-func (sub *subscription) isKiller(p *intake.Parcel) bool {
-	spent := deaths(p) >= suspectDeaths && attempt(p) > sub.attempts
-	return p.Suspect && (spent || deaths(p) >= killerDeaths) || spent && !sub.deadLetters && sub.isBare(p)
-}
-
-// isBare reports whether a parcel is a plain NSQ message so near the size limit
-// that it cannot be put in a bundle, and must stay as it is.
-func (sub *subscription) isBare(p *intake.Parcel) bool {
-	return p.Token == 0 && !p.Requeued && p.Reason == "" && p.Message != nil &&
-		p.Size+len(sub.contentType) > sub.s.cluster.MaxMessage()-wire.Headroom
-}
+const maxRetryDelay = 5 * time.Minute
 
 // again returns the header under which a parcel's records are published anew.
 func (sub *subscription) again(p *intake.Parcel) wire.Header {
@@ -59,7 +23,7 @@ func (sub *subscription) again(p *intake.Parcel) wire.Header {
 
 // retry settles a claimed job whose handler has failed.
 func (sub *subscription) retry(job intake.Job, err error) {
-	records, n := [][]byte{job.Record()}, attempt(job.Parcel)
+	records, n := job.Alone(), attempt(job.Parcel)
 	if n >= sub.attempts || isPermanent(err) {
 		sub.deadLetter(job.Parcel, records, n, err)
 		return
@@ -97,13 +61,13 @@ func (sub *subscription) requeue(p *intake.Parcel, h wire.Header, records [][]by
 		sub.requeueHere(p, h, records)
 	case s.accepting.Err() != nil && s.roster.Err() != nil:
 		p.Release(len(records), false) // leaving, with NSQ out of reach: it redelivers what it still has
-	case sub.isBare(p):
+	case p.Bare:
 		p.Message.RequeueWithoutBackoff(time.Until(wire.Time(h.Due)))
 		p.Release(len(records), true)
 	default:
-		l, dest := s.timeout.Limit(sub.ctx, time.Now()), outbox.Dest{ContentType: sub.contentType, Service: s.Name, Anchored: h.Suspect}
+		dest := outbox.Dest{ContentType: sub.contentType, Service: s.Name, Anchored: h.Suspect}
 		for piece := range slices.Chunk(records, size) {
-			s.republish(l, dest, wire.Bundle{Header: h, Records: piece}.Encode(), wire.Time(h.Due), p, len(piece))
+			s.republish(dest, wire.Bundle{Header: h, Records: piece}.Encode(), wire.Time(h.Due), p, len(piece))
 		}
 	}
 }
@@ -112,26 +76,23 @@ func (sub *subscription) requeue(p *intake.Parcel, h wire.Header, records [][]by
 func (sub *subscription) requeueHere(p *intake.Parcel, h wire.Header, records [][]byte) {
 	s := sub.s
 	h.ContentType = sub.contentType
-	b, l := wire.Bundle{Header: h, Records: records}, s.timeout.Limit(sub.ctx, time.Now())
+	b := wire.Bundle{Header: h, Records: records}
 	switch {
 	case sub.waiting.admit(sub, p, b):
 		p.Release(len(records), true)
 	case s.accepting.Err() != nil:
-		s.orphan(&h, records, l)
+		s.orphan(&h, records)
 		p.Release(len(records), true)
 	case sub.waiting.isClosed(): // the next Consume finds them in the inbox
-		s.republish(l, outbox.Dest{Instance: s.token}, b.Encode(), time.Time{}, p, len(records))
+		s.republish(outbox.Dest{Instance: s.token}, b.Encode(), time.Time{}, p, len(records))
 	default: // the waiting room is full
-		s.republish(l, outbox.Dest{Instance: s.token}, b.Encode(), wire.Time(h.Due), p, len(records))
+		s.republish(outbox.Dest{Instance: s.token}, b.Encode(), wire.Time(h.Due), p, len(records))
 	}
 }
 
 // republish queues a body that takes the place of n records of a parcel.
-func (s *Service) republish(l wait.Limit, dest outbox.Dest, body []byte, due time.Time, p *intake.Parcel, n int) {
-	notice := outbox.Notice{Waiter: &republished{s, p, dest, body, due}, Tag: uint64(n)}
-	if _, err := s.outbox.AddWhole(l, dest, body, due, notice); err != nil {
-		notice.Waiter.Published(notice.Tag, err)
-	}
+func (s *Service) republish(dest outbox.Dest, body []byte, due time.Time, p *intake.Parcel, n int) {
+	s.outbox.Return(s.timeout.Duration, dest, body, due, outbox.Notice{Waiter: &republished{s, p, dest, body, due}, Tag: uint64(n)})
 }
 
 // republished releases records once their replacement is safe.
@@ -148,7 +109,7 @@ func (r *republished) Published(n uint64, err error) {
 	case err == nil:
 	case r.p.Message == nil && errors.Is(err, context.DeadlineExceeded) && r.s.accepting.Err() == nil:
 		// This is the only copy, so outlast the outage.
-		go r.s.republish(r.s.timeout.Limit(r.s.working, time.Now()), r.dest, r.body, r.due, r.p, int(n))
+		r.s.republish(r.dest, r.body, r.due, r.p, int(n))
 		return
 	case r.p.Message == nil:
 		r.s.log.Error("colony: lost a message for this instance that could not be published again", "content_type", r.p.ContentType, "error", err)

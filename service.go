@@ -114,6 +114,9 @@ func (s *Service) ready(ctx context.Context) (wait.Limit, error) {
 	if err := cmp.Or(s.invalid, ctx.Err()); err != nil {
 		return wait.Limit{}, err
 	}
+	if s.working.Err() != nil {
+		return wait.Limit{}, ErrClosed
+	}
 	now := s.clock.Now()
 	l := s.timeout.Limit(ctx, now)
 	return l, s.roster.Await(l, now)

@@ -4,7 +4,6 @@ import (
 	"context"
 	"fmt"
 	"maps"
-	"math"
 	"slices"
 	"time"
 
@@ -50,7 +49,7 @@ func (s *Service) Shutdown(ctx context.Context) error {
 	case <-s.closed:
 	default:
 		if first {
-			err = s.shutdown(l, subs)
+			err = s.shutdown(ctx, l, subs)
 		} else {
 			err = l.For(s.closed)
 		}
@@ -61,9 +60,9 @@ func (s *Service) Shutdown(ctx context.Context) error {
 	return nil
 }
 
-func (s *Service) shutdown(l wait.Limit, subs []*subscription) error {
+func (s *Service) shutdown(ctx context.Context, l wait.Limit, subs []*subscription) error {
 	defer close(s.closed)
-	ctx, cancel := l.Within(math.MaxInt32 * time.Second)
+	ctx, cancel := context.WithDeadline(ctx, l.Deadline)
 	defer cancel()
 	late, cancelLate := withOvertime(ctx)
 	defer cancelLate()

@@ -136,7 +136,8 @@ func (st *stream) add(seq uint64, it *item) bool {
 	}
 	for st.accept(src, it); len(src.early) > 0 && !src.done; {
 		later, ok := src.early[src.next]
-		if src.gapSince = time.Now().UnixNano(); !ok {
+		src.gapSince = time.Now().UnixNano()
+		if !ok {
 			break
 		}
 		delete(src.early, src.next)
@@ -188,11 +189,13 @@ func (st *stream) wake() {
 func (st *stream) pop(into *Message) worth {
 	it := st.items[st.head]
 	st.items[st.head] = item{}
-	if st.head++; st.head == len(st.items) || st.head >= 2*window {
+	st.head++
+	if st.head == len(st.items) || st.head >= 2*window {
 		st.items, st.head = st.items[:copy(st.items, st.items[st.head:])], 0
 	}
 	src := &st.sources[it.source]
-	if src.unread -= int(it.credit); it.step == wire.Pause {
+	src.unread -= int(it.credit)
+	if it.step == wire.Pause {
 		st.all.s.grant(src.token, it.rare.pause, wire.Resume, window-src.unread)
 	} else {
 		st.message(&it, into)
@@ -232,7 +235,8 @@ func (st *stream) sweep(now time.Time) {
 	if st.swept {
 		st.checkSources(st.all.s.roster, now)
 	}
-	if st.swept = true; st.patient {
+	st.swept = true
+	if st.patient {
 		st.checkSilence(st.all.s.timeout.Duration, now)
 	} else if !st.deadline.IsZero() && now.After(st.deadline) {
 		st.end(context.DeadlineExceeded)
@@ -271,4 +275,25 @@ func who(name, id string) string {
 		return fmt.Sprintf("service %q", name)
 	}
 	return fmt.Sprintf("instance %q of %q", id, name)
+}
+
+// next waits for the next response, and reports false at the end of the stream.
+func (st *stream) next(ctx context.Context, into *Message) (w worth, more bool, err error) {
+	for {
+		st.mu.Lock()
+		for st.head < len(st.items) {
+			if w = st.pop(into); w != worthless {
+				st.mu.Unlock()
+				return w, true, nil
+			}
+		}
+		over, err := st.over, st.err
+		st.mu.Unlock()
+		if over {
+			return worthless, false, err
+		}
+		if err := wait.On(ctx).For(st.bell); err != nil {
+			return worthless, false, err
+		}
+	}
 }

@@ -104,7 +104,8 @@ func (ss *streams) lock(id uint64) *stream {
 		return nil
 	}
 	st := (*slots)[slot]
-	if st.mu.Lock(); !st.open || st.id != id {
+	st.mu.Lock()
+	if !st.open || st.id != id {
 		st.mu.Unlock()
 		return nil
 	}
@@ -130,7 +131,8 @@ func (st *stream) close() {
 
 func (st *stream) release() {
 	sources, items := st.sources[:0], st.items[:0]
-	if clear(st.sources); cap(sources)+cap(items) > maxKept {
+	clear(st.sources)
+	if cap(sources)+cap(items) > maxKept {
 		sources, items = st.firstSource[:0], st.firstItem[:0]
 	}
 	st.exchange = exchange{sources: sources, items: items}
@@ -140,37 +142,18 @@ func (st *stream) release() {
 	ss.free = append(ss.free, st)
 }
 
-// next waits for the next response, and reports false at the end of the stream.
-func (st *stream) next(ctx context.Context, into *Message) (w worth, more bool, err error) {
-	for {
-		st.mu.Lock()
-		for st.head < len(st.items) {
-			if w = st.pop(into); w != worthless {
-				st.mu.Unlock()
-				return w, true, nil
-			}
-		}
-		over, err := st.over, st.err
-		st.mu.Unlock()
-		if over {
-			return worthless, false, err
-		}
-		if err := wait.On(ctx).For(st.bell); err != nil {
-			return worthless, false, err
-		}
-	}
-}
-
 // deliver passes a reply to its stream. It never waits: credit bounds what a
 // stream can hold.
 func (ss *streams) deliver(from *intake.Origin, e *wire.Envelope) {
 	it := newItem(ss.s, from, e)
 	wanted, room := false, 0
 	if st := ss.lock(e.Answer); st != nil {
-		if it.source = st.sourceOf(from, e); it.source >= 0 {
-			if wanted = true; !st.add(e.Seq, &it) {
-				room = window - st.sources[it.source].unread
-			}
+		it.source = st.sourceOf(from, e)
+		wanted = it.source >= 0
+		if wanted && e.Step == wire.Lost {
+			st.lose(it.source, "stopped handling the content type")
+		} else if wanted && !st.add(e.Seq, &it) {
+			room = window - st.sources[it.source].unread
 		}
 		st.mu.Unlock()
 	}
@@ -230,7 +213,8 @@ func (ss *streams) close() {
 	slots := *ss.slots.Swap(nil)
 	ss.mu.Unlock()
 	for _, st := range slots {
-		if st.mu.Lock(); st.open {
+		st.mu.Lock()
+		if st.open {
 			st.end(ErrClosed)
 		}
 		st.mu.Unlock()

@@ -59,7 +59,7 @@ func child() error {
 	_, err = runTrial(func(t *trial) result {
 		t.brokers = o.Brokers
 		t.check(json.NewEncoder(os.Stdout).Encode(t.play(o.Role, dir)))
-		io.Copy(io.Discard, os.Stdin)
+		_, _ = io.Copy(io.Discard, os.Stdin) // any end of the input means that the parent has gone
 		return result{}
 	}, work{})
 	if os.RemoveAll(dir) != nil { // the broker is still running, and may just have made a file

@@ -15,7 +15,7 @@ const idSize, offsets = 8, 1 << 10
 
 var noise = func() []byte {
 	b := make([]byte, 512*KiB+offsets)
-	rand.NewChaCha8([32]byte{}).Read(b)
+	_, _ = rand.NewChaCha8([32]byte{}).Read(b) // never fails
 	return b
 }()
 

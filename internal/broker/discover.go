@@ -135,7 +135,8 @@ func (c *Cluster) Quorum(settled time.Time, has func(*Node) bool) bool {
 		if n.voting.IsZero() || n.voting.After(settled) {
 			continue
 		}
-		if voters++; has(n) {
+		voters++
+		if has(n) {
 			votes++
 			first = first || voters == 1
 		}

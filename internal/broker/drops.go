@@ -32,7 +32,8 @@ func (l *Link) countDrops() {
 		}
 		// Messages move while nsqd counts. Leave a margin until they rest.
 		lost := missing(before.Messages, now)
-		if settled = now == before; !settled {
+		settled = now == before
+		if !settled {
 			_, ready := l.Load()
 			lost -= now.InFlight + ready
 		}

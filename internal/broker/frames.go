@@ -19,7 +19,8 @@ func newFrame(size int) (frame []byte, pooled *[]byte) {
 		return make([]byte, size), nil
 	}
 	class := bits.Len(uint(size - 1))
-	if pooled, _ = frames[class].Get().(*[]byte); pooled == nil {
+	pooled, _ = frames[class].Get().(*[]byte)
+	if pooled == nil {
 		pooled = new(make([]byte, 1<<class))
 	}
 	return (*pooled)[:size], pooled

@@ -18,7 +18,8 @@ type outgoing struct {
 }
 
 func (o *outgoing) Write(p []byte) (int, error) {
-	if o.size += len(p); len(p) < largeBody {
+	o.size += len(p)
+	if len(p) < largeBody {
 		o.small = append(o.small, p...)
 	} else {
 		o.pieces, o.cut = append(o.pieces, o.small[o.cut:], p), len(o.small)

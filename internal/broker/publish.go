@@ -217,7 +217,8 @@ func (p *publisher) abort(err, first error) error {
 		if r == nil || r.err != nil {
 			continue
 		}
-		if r.err = err; i == 0 && first != nil {
+		r.err = err
+		if i == 0 && first != nil {
 			r.err = first
 		}
 		close(r.done)

@@ -29,7 +29,7 @@ type refusedTopic struct {
 // class treats all inboxes as one topic, as a permission does.
 func class(topic string) string {
 	if names.IsInbox(topic) {
-		return "inbox"
+		return "inbox*" // no topic has this name
 	}
 	return topic
 }

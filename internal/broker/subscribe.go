@@ -204,7 +204,8 @@ func (s *Subscription) follow(ctx context.Context, n *Node, t *tie) {
 		link, err := s.open(ctx, n, p.limits)
 		if err == nil {
 			c.update(func() {
-				if t.link, t.err = link, nil; s.draining {
+				t.link, t.err = link, nil
+				if s.draining {
 					link.hangUp()
 				}
 			})

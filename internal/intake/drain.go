@@ -9,7 +9,7 @@ func (q *Queue) Drain() {
 	q.draining = true
 	unstarted := q.remove(q.transferable)
 	q.mu.Unlock()
-	q.handBack(unstarted, 0)
+	q.handBack(unstarted, uncut)
 }
 
 // Stop starts no more jobs, and hands back every envelope that is not claimed,
@@ -20,13 +20,13 @@ func (q *Queue) Stop() {
 	q.stopped.Store(true)
 	q.remove(func(*Parcel) bool { return true })
 	q.resumed = nil
-	all := make([]handBack, 0, len(q.parcels))
+	all := make([]rest, 0, len(q.parcels))
 	for p := range q.parcels {
-		all = append(all, handBack{p, 0})
+		all = append(all, rest{p, 0})
 	}
 	q.wake.Broadcast()
 	q.mu.Unlock()
-	q.handBack(all, 0)
+	q.handBack(all, uncut)
 }
 
 // AwaitIdle returns, after Drain, once no job waits or runs.

@@ -1,6 +1,7 @@
 package intake
 
 import (
+	"math"
 	"slices"
 	"time"
 
@@ -25,6 +26,7 @@ const (
 	lonePatience = time.Minute
 	// maxPieces bounds the bundles into which one is cut.
 	maxPieces = 128
+	uncut     = math.MaxInt // as the size of a piece
 	// A suspect has its link to itself for a Tick, so that a crash blames it
 	// alone, and for solitude if it has been blamed before.
 	solitude = 5 * time.Second
@@ -69,7 +71,13 @@ func (q *Queue) lane(link *broker.Link) *lane {
 	return q.lanes[len(q.lanes)-1]
 }
 
-func (q *Queue) full() bool { return q.waiting > maxWaiting || q.bytes > maxWaitingBytes }
+func (q *Queue) full() bool {
+	return q.waiting > maxWaiting || q.bytes > maxWaitingBytes || q.overloaded()
+}
+
+// overloaded reports whether too much is held by jobs that neither wait nor run:
+// those set aside, and those whose retry or response nsqd has yet to accept.
+func (q *Queue) overloaded() bool { return q.held > maxWaitingBytes+(q.busy+1)*q.largest }
 
 func (q *Queue) arrived(l *lane, p *Parcel) {
 	if l.link == nil {
@@ -94,6 +102,9 @@ func (q *Queue) arrived(l *lane, p *Parcel) {
 
 // starved asks for more, since a worker is free and nothing waits.
 func (q *Queue) starved() {
+	if q.overloaded() {
+		return
+	}
 	for _, l := range q.lanes {
 		if l.link == nil || l.suspect != nil {
 			continue
@@ -187,7 +198,7 @@ func (q *Queue) Overdue(j Job) bool {
 }
 
 func (q *Queue) overdue(p *Parcel, alone bool, now time.Time) bool {
-	if !q.transferable(p) {
+	if !q.transferable(p) || p.Bare {
 		return false
 	}
 	limit := min(patience<<min(p.Hops, 8), maxPatience)
@@ -197,20 +208,20 @@ func (q *Queue) overdue(p *Parcel, alone bool, now time.Time) bool {
 	return now.Sub(p.Arrived) > limit
 }
 
-// A handBack is the rest of a parcel, from one envelope on.
-type handBack struct {
+// A rest is what is left of a parcel, from one envelope on.
+type rest struct {
 	parcel *Parcel
 	first  int
 }
 
 // remove takes out of the lanes the parcels that match.
-func (q *Queue) remove(match func(*Parcel) bool) (removed []handBack) {
+func (q *Queue) remove(match func(*Parcel) bool) (removed []rest) {
 	for _, l := range q.lanes {
 		l.parcels = slices.DeleteFunc(l.parcels, func(p *Parcel) bool {
 			if !match(p) {
 				return false
 			}
-			removed = append(removed, handBack{p, p.next})
+			removed = append(removed, rest{p, p.next})
 			q.waiting -= len(p.Records) - p.next
 			q.bytes -= p.Size
 			return true
@@ -219,14 +230,11 @@ func (q *Queue) remove(match func(*Parcel) bool) (removed []handBack) {
 	return removed
 }
 
-// handBack returns envelopes in pieces of about the given size, or, if that is
-// 0, in one piece for each parcel.
-func (q *Queue) handBack(list []handBack, size int) {
-	for _, h := range list {
-		if records := h.parcel.claimFrom(h.first); len(records) > 0 && size == 0 {
-			q.config.HandBack(h.parcel, records, len(records))
-		} else if len(records) > 0 {
-			q.config.HandBack(h.parcel, records, max(size, (len(records)+maxPieces-1)/maxPieces))
+// handBack returns envelopes in pieces of about the given size.
+func (q *Queue) handBack(list []rest, size int) {
+	for _, r := range list {
+		if records := r.parcel.claimFrom(r.first); len(records) > 0 {
+			q.config.HandBack(r.parcel, records, max(size, (len(records)+maxPieces-1)/maxPieces))
 		}
 	}
 }

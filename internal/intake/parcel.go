@@ -44,6 +44,9 @@ type Parcel struct {
 	Topic   string
 	Arrived time.Time
 	Size    int
+	// Bare marks a plain NSQ message so near the size limit that it fits in no
+	// bundle. It can only be requeued, which nsqd counts as an attempt.
+	Bare bool
 
 	queue   *Queue
 	next    int // the first envelope not yet taken; guarded by queue.mu
@@ -60,6 +63,9 @@ type Job struct {
 
 // Record returns the encoded envelope.
 func (j Job) Record() []byte { return j.Records[j.Index] }
+
+// Alone returns the job's record as a list of one.
+func (j Job) Alone() [][]byte { return j.Records[j.Index : j.Index+1] }
 
 // Claim reports whether the caller is the first to decide what becomes of the
 // envelope. If so, it owes the Parcel a release.

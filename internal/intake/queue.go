@@ -41,6 +41,8 @@ type Queue struct {
 	parcels   map[*Parcel]struct{}
 	waiting   int // envelopes in lanes
 	bytes     int // of the parcels in lanes
+	held      int // bytes of all parcels
+	largest   int // parcel so far
 	workers   int
 	busy      int
 	parked    int
@@ -65,7 +67,7 @@ func (q *Queue) Put(p *Parcel) {
 	defer q.mu.Unlock()
 	q.adopt(p)
 	if q.stopped.Load() || q.draining && q.transferable(p) {
-		go q.handBack([]handBack{{p, 0}}, 0) // AwaitStopped waits for the parcel, and so for this
+		go q.handBack([]rest{{p, 0}}, uncut) // AwaitStopped waits for the parcel, and so for this
 		return
 	}
 	l := q.lane(p.Link)
@@ -89,6 +91,8 @@ func (q *Queue) adopt(p *Parcel) {
 	p.queue, p.claimed = q, make([]atomic.Bool, len(p.Records))
 	p.open.Store(int32(len(p.Records)))
 	q.parcels[p] = struct{}{}
+	q.held += p.Size
+	q.largest = max(q.largest, p.Size)
 }
 
 // Full reports whether the queue holds all that it should.
@@ -127,7 +131,8 @@ func (q *Queue) work() {
 	defer func() {
 		q.mu.Lock()
 		defer q.mu.Unlock()
-		if q.workers--; running {
+		q.workers--
+		if running {
 			q.busy-- // the handler called runtime.Goexit
 		}
 		if q.waiting+len(q.resumed) > 0 {
@@ -145,7 +150,8 @@ func (q *Queue) work() {
 			}
 			continue
 		}
-		if q.busy++; q.waiting+len(q.resumed) > 0 {
+		q.busy++
+		if q.waiting+len(q.resumed) > 0 {
 			q.rouse()
 		} else if q.busy < q.config.Workers {
 			q.starved()
@@ -162,7 +168,8 @@ func (q *Queue) work() {
 
 // park waits for work, and reports whether the worker is to go on.
 func (q *Queue) park() bool {
-	if q.starved(); q.draining {
+	q.starved()
+	if q.draining {
 		q.quiet.Broadcast()
 	}
 	if !q.layoffDue {
@@ -204,7 +211,8 @@ func (q *Queue) take() (Job, bool) {
 		}
 		if l := q.lanes[q.turn]; len(l.parcels) > 0 {
 			p := l.parcels[0]
-			if p.next++; p.next == len(p.Records) {
+			p.next++
+			if p.next == len(p.Records) {
 				l.pop()
 				q.bytes -= p.Size
 			}
@@ -218,7 +226,12 @@ func (q *Queue) take() (Job, bool) {
 
 func (q *Queue) settled(p *Parcel) {
 	q.mu.Lock()
+	throttled := q.overloaded()
 	delete(q.parcels, p)
+	q.held -= p.Size
+	if throttled && q.waiting == 0 && q.busy < q.config.Workers {
+		q.starved()
+	}
 	draining := q.draining
 	q.mu.Unlock()
 	if draining {

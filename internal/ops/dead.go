@@ -99,7 +99,6 @@ func (c *Client) Replay(ctx context.Context, q *Queue, redirect bool, progress f
 		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), c.timeout)
 		defer cancel()
 		limit := wait.On(ctx)
-		limit.Deadline, _ = ctx.Deadline()
 
 		var failure error
 		sent := make(map[letter]*outbox.Batch, len(letters))
@@ -107,7 +106,7 @@ func (c *Client) Replay(ctx context.Context, q *Queue, redirect bool, progress f
 			body, hindrance := revive(l.Body, redirect)
 			if hindrance != "" {
 				o.Left[hindrance]++
-			} else if batch, err := c.outbox.AddWhole(limit, dest, body, time.Time{}, outbox.Notice{}); err != nil {
+			} else if batch, err := c.outbox.AddWhole(limit, dest, body); err != nil {
 				failure = err
 			} else {
 				sent[l] = batch

@@ -64,13 +64,12 @@ type box struct {
 	topic     string
 	header    wire.Header
 	audience  roster.Audience
-	channels  []string // durable channels that the topic must have
-	room      wait.Signal
+	channels  []string    // durable channels that the topic must have
+	shrunk    wait.Signal // fires when bytes falls
 	heldUntil atomic.Pointer[time.Time]
 
 	mu       sync.Mutex
 	queue    []*Batch // not yet taken by a flusher; the last may still grow
-	last     *Batch   // the newest that is not done
 	bytes    int      // in batches that are not done
 	flushing bool
 	retired  bool // no longer in the outbox
@@ -105,9 +104,15 @@ func (b *box) add(e *wire.Envelope) (*Batch, error) {
 	if len(body) > limit {
 		return nil, tooLarge(len(body), limit)
 	}
-	batch := &Batch{body: body, notices: buf.notices, buffer: buf, count: 1, size: len(body), due: due, done: make(chan struct{})}
-	b.queue, b.bytes = append(b.queue, batch), b.bytes+len(body)
+	batch := &Batch{body: body, notices: buf.notices, buffer: buf, count: 1, due: due}
+	b.push(batch)
 	return batch, nil
+}
+
+func (b *box) push(batch *Batch) {
+	batch.size, batch.done = len(batch.body), make(chan struct{})
+	b.queue = append(b.queue, batch)
+	b.bytes += batch.size
 }
 
 // await records who waits for a queued batch, and sees that it gets flushed.
@@ -118,7 +123,6 @@ func (b *box) await(batch *Batch, l wait.Limit, n Notice) {
 	if n.Waiter != nil {
 		batch.notices = append(batch.notices, n)
 	}
-	b.last = batch
 	if !b.flushing {
 		b.flushing = true
 		b.outbox.dispatch(b)
@@ -166,7 +170,8 @@ func (b *box) take() []*Batch {
 func (b *box) relieve() {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	if b.flushing = len(b.queue) > 0; b.flushing && b.retired {
+	b.flushing = len(b.queue) > 0
+	if b.flushing && b.retired {
 		go b.flush() // only fails them, since the outbox is closing
 	} else if b.flushing {
 		b.outbox.dispatch(b)
@@ -190,7 +195,8 @@ func (b *box) send(batches []*Batch) {
 		}
 		accepted, err := b.try(l, batches)
 		b.finish(batches[:accepted], nil)
-		if batches = batches[accepted:]; err == nil {
+		batches = batches[accepted:]
+		if err == nil {
 			return
 		}
 		if broker.IsFinal(err) || errors.Is(err, roster.ErrGone) {
@@ -219,7 +225,8 @@ func (b *box) try(l wait.Limit, batches []*Batch) (accepted int, err error) {
 	messages := make([]broker.Message, len(batches))
 	for i, batch := range batches {
 		// An instance keeps its early direct messages itself, more safely than its inbox.
-		if messages[i].Body = batch.body; !batch.due.IsZero() && (b.audience.Instance == 0 || batch.buffer == nil) {
+		messages[i].Body = batch.body
+		if !batch.due.IsZero() && (b.audience.Instance == 0 || batch.buffer == nil) {
 			messages[i].Delay = time.Until(batch.due)
 		}
 	}
@@ -232,18 +239,17 @@ func (b *box) finish(batches []*Batch, err error) {
 	}
 	b.mu.Lock()
 	for _, batch := range batches {
-		if b.bytes -= batch.size; b.last == batch {
-			b.last = nil
-		}
+		b.bytes -= batch.size
 	}
 	b.mu.Unlock()
-	b.room.Broadcast()
+	b.shrunk.Broadcast()
 
 	for _, batch := range batches {
 		for _, n := range batch.notices {
 			n.Waiter.Published(n.Tag, err)
 		}
-		if clear(batch.notices); batch.buffer != nil {
+		clear(batch.notices)
+		if batch.buffer != nil {
 			*batch.buffer = buffer{batch.body, batch.notices[:0]}
 			b.outbox.buffers.Put(batch.buffer)
 		}

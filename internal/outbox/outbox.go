@@ -8,6 +8,9 @@ package outbox
 
 import (
 	"fmt"
+	"maps"
+	"math"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -71,7 +74,7 @@ func (o *Outbox) Add(l wait.Limit, d Dest, e *wire.Envelope, n Notice) (*Batch, 
 	if limit := o.limit(); len(e.Payload) > limit {
 		return nil, tooLarge(len(e.Payload), limit)
 	}
-	b, err := o.lock(l, d)
+	b, err := o.lock(l, maxQueued, d)
 	if err != nil {
 		return nil, err
 	}
@@ -83,19 +86,31 @@ func (o *Outbox) Add(l wait.Limit, d Dest, e *wire.Envelope, n Notice) (*Batch, 
 	return batch, err
 }
 
-// AddWhole queues a body that is to be one NSQ message as it is. The body must
-// not change until the Batch is done.
-func (o *Outbox) AddWhole(l wait.Limit, d Dest, body []byte, due time.Time, n Notice) (*Batch, error) {
-	if limit := o.cluster.MaxMessage(); len(body) > limit {
-		return nil, tooLarge(len(body), limit)
+// AddWhole queues a body that is to be one NSQ message as it is, and must not
+// change any more. Like Add, it waits for room.
+func (o *Outbox) AddWhole(l wait.Limit, d Dest, body []byte) (*Batch, error) {
+	return o.addWhole(l, maxQueued, d, &Batch{body: body}, Notice{})
+}
+
+// Return queues a body that takes the place of received messages, for nsqd to
+// hold until due. It never waits: the intake has bounded those messages already,
+// and this may be their only copy. The Waiter hears of any failure.
+func (o *Outbox) Return(timeout time.Duration, d Dest, body []byte, due time.Time, n Notice) {
+	if _, err := o.addWhole(wait.Instant(timeout), math.MaxInt, d, &Batch{body: body, due: due}, n); err != nil {
+		n.Waiter.Published(n.Tag, err)
 	}
-	b, err := o.lock(l, d)
+}
+
+func (o *Outbox) addWhole(l wait.Limit, room int, d Dest, batch *Batch, n Notice) (*Batch, error) {
+	if limit := o.cluster.MaxMessage(); len(batch.body) > limit {
+		return nil, tooLarge(len(batch.body), limit)
+	}
+	b, err := o.lock(l, room, d)
 	if err != nil {
 		return nil, err
 	}
 	defer b.mu.Unlock()
-	batch := &Batch{body: body, size: len(body), due: due, done: make(chan struct{})}
-	b.queue, b.bytes = append(b.queue, batch), b.bytes+len(body)
+	b.push(batch)
 	b.await(batch, l, n)
 	return batch, nil
 }
@@ -123,20 +138,15 @@ func (o *Outbox) Close() {
 	o.running.Wait()
 }
 
-// Flush waits until what is queued now has been accepted or has failed.
+// Flush waits until all that is queued has been accepted or has failed.
 func (o *Outbox) Flush(l wait.Limit) {
-	var last []*Batch
 	o.mu.RLock()
-	for _, b := range o.boxes {
-		b.mu.Lock()
-		if b.last != nil {
-			last = append(last, b.last)
-		}
-		b.mu.Unlock()
-	}
+	dests := slices.Collect(maps.Keys(o.boxes))
 	o.mu.RUnlock()
-	for _, batch := range last {
-		_ = batch.Wait(l) // its own sender hears of a failure
+	for _, d := range dests {
+		if b, err := o.lock(l, 1, d); err == nil {
+			b.mu.Unlock()
+		}
 	}
 }
 
@@ -151,17 +161,25 @@ func (o *Outbox) dispatch(b *box) {
 	o.running.Go(func() {
 		layoff := time.NewTicker(5 * time.Second)
 		defer layoff.Stop()
-		for b := b; b != nil; o.spare.Add(-1) {
+		for b := b; b != nil; b = o.park(layoff.C) {
 			b.flush()
-			if b = nil; o.spare.Add(1) <= maxSpare {
-				select {
-				case b = <-o.parked:
-				case <-layoff.C:
-				case <-o.done:
-				}
-			}
 		}
 	})
+}
+
+// park returns the next box for an idle flusher, or nil if it is to end.
+func (o *Outbox) park(layoff <-chan time.Time) *box {
+	defer o.spare.Add(-1)
+	if o.spare.Add(1) > maxSpare {
+		return nil
+	}
+	select {
+	case b := <-o.parked:
+		return b
+	case <-layoff:
+	case <-o.done:
+	}
+	return nil
 }
 
 // limit is the size of the largest bundle that may be started here.
@@ -171,8 +189,8 @@ func tooLarge(size, limit int) error {
 	return fmt.Errorf("%w: %d bytes, and nsqd's --max-msg-size leaves room for %d", broker.ErrTooLarge, size, max(limit, 0))
 }
 
-// lock returns a destination's box, locked and with room.
-func (o *Outbox) lock(l wait.Limit, d Dest) (*box, error) {
+// lock returns a destination's box, locked, once it holds fewer than room bytes.
+func (o *Outbox) lock(l wait.Limit, room int, d Dest) (*box, error) {
 	for {
 		b := o.recent.Load()
 		if b == nil || b.dest != d {
@@ -181,14 +199,14 @@ func (o *Outbox) lock(l wait.Limit, d Dest) (*box, error) {
 			}
 		}
 		b.mu.Lock()
-		if !b.retired && b.bytes < maxQueued {
+		if !b.retired && b.bytes < room {
 			return b, nil
 		}
-		retired, room := b.retired, b.room.Next()
+		retired, shrunk := b.retired, b.shrunk.Next()
 		b.mu.Unlock()
 		if retired {
 			o.recent.CompareAndSwap(b, nil)
-		} else if err := l.For(room); err != nil {
+		} else if err := l.For(shrunk); err != nil {
 			return nil, fmt.Errorf("%w: earlier messages are still waiting for nsqd", err)
 		}
 	}
@@ -212,7 +230,8 @@ func (o *Outbox) find(d Dest) *box {
 	if len(o.boxes) >= o.pruneAt {
 		for d, b := range o.boxes {
 			b.mu.Lock()
-			if b.retired = b.bytes == 0; b.retired {
+			b.retired = b.bytes == 0
+			if b.retired {
 				delete(o.boxes, d)
 			}
 			b.mu.Unlock()

@@ -46,7 +46,8 @@ func (s *Store) enqueue(ss *session, e *wire.Entry, f *flight) *beat {
 	ss.table.store(e, &s.clock, f)
 	b := s.next(ss, int(weight(e.Key, e.Value)))
 	b.body = e.Append(b.body)
-	if b.writes++; e.State == wire.Claimed {
+	b.writes++
+	if e.State == wire.Claimed {
 		ss.lastClaim = b.seq
 	}
 	return b
@@ -105,7 +106,8 @@ func (s *Store) land(ss *session, now int64) {
 	// What a newer link missed came through the others, before this beat.
 	maps.Copy(ss.links, b.links)
 	ss.flying, ss.proven, ss.lease = nil, true, b.sent+int64(lease)
-	if b.body, b.returned = nil, now; b.writes > 0 {
+	b.body, b.returned = nil, now
+	if b.writes > 0 {
 		ss.unacked = append(ss.unacked, b)
 	} else {
 		b.complete = true

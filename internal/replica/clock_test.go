@@ -48,7 +48,7 @@ func open(t *testing.T, lookupd string, skew time.Duration) *Store {
 	cluster.Start()
 	t.Cleanup(func() {
 		l := s.config.Timeout.Limit(context.Background(), time.Now())
-		s.Close(wait.Never(0), l)
+		s.Close(wait.Instant(0), l)
 		members.Close(l)
 		cluster.Close()
 	})

@@ -121,7 +121,8 @@ func (s *Store) lookOrClaim(ctx context.Context, ss *session, key wire.Key, ttl 
 // failed. In a later session it does not: writes may have been missed since.
 func (s *Store) fill(ss *session, e wire.Entry, ttl time.Duration, f *flight) {
 	e.Stamp.Time++
-	if e.Value = f.value; f.err == nil {
+	e.Value = f.value
+	if f.err == nil {
 		f.err = s.checkSize(&e)
 	}
 	if f.err == nil {

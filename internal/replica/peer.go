@@ -88,7 +88,8 @@ func (s *Store) receive(via *broker.Node, link *broker.Link, b wire.Bundle) {
 		}
 		return counts
 	})
-	if s.settle(ss, now); !ss.synced || ss.flying != nil && len(ss.flying.echoes) > 0 {
+	s.settle(ss, now)
+	if !ss.synced || ss.flying != nil && len(ss.flying.echoes) > 0 {
 		s.bell.Ring()
 	}
 }

@@ -79,7 +79,8 @@ func (s *Store) receivePart(ss *session, f *wire.Frame, entries [][]byte) {
 	if s.session.Load() != ss || ss.transfer != t {
 		return
 	}
-	if t.heard, t.parts[f.Seq] = clock.local(), true; f.Purpose == wire.LastPart {
+	t.heard, t.parts[f.Seq] = clock.local(), true
+	if f.Purpose == wire.LastPart {
 		t.total, t.floor = int(f.Seq)+1, f.Floor
 	}
 	if len(t.parts) == t.total {
@@ -96,7 +97,8 @@ func (s *Store) donate(ss *session, to uint64, via *broker.Node, id int64) {
 	barrier := s.next(ss, maxBeatBytes+1) // a beat of its own, which waits for no peer
 	s.donations++
 	s.running.Go(func() {
-		if <-barrier.done; barrier.complete {
+		<-barrier.done
+		if barrier.complete {
 			_ = s.sendCopy(ss, names.Inbox(to), via, id) // the receiver asks again
 		}
 		s.mu.Lock()

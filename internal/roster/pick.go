@@ -119,7 +119,8 @@ func (r *Roster) score(p *path, a Audience, now time.Time) (s score) {
 		var here, elsewhere, changing bool
 		for _, member := range c.Members {
 			m := r.table.members[member.Token]
-			if here = m.isOn(p.node) || m.Token == r.config.Token; here {
+			here = m.isOn(p.node) || m.Token == r.config.Token
+			if here {
 				break
 			}
 			elsewhere = elsewhere || len(m.on) > 0

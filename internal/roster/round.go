@@ -77,7 +77,8 @@ func (r *Roster) remind(round *round) {
 	}
 	asked := 0
 	for token := range round.waiting {
-		if asked++; asked > few {
+		asked++
+		if asked > few {
 			return
 		}
 		for n := range r.paths {
@@ -106,7 +107,8 @@ func (r *Roster) answered(token uint64, node *broker.Node, note *wire.Note, now 
 
 func (round *round) excuse(token uint64) {
 	if round.waiting[token] {
-		if delete(round.waiting, token); len(round.waiting) == 0 {
+		delete(round.waiting, token)
+		if len(round.waiting) == 0 {
 			close(round.done)
 		}
 	}

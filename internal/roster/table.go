@@ -70,7 +70,8 @@ func (t *table[N]) learn(h *wire.Header, p wire.Profile, now time.Time) bool {
 			t.served[sub.ContentType][h.Name] = true
 		}
 	}
-	if r.Member, r.changed = m, now; p.Gone {
+	r.Member, r.changed = m, now
+	if p.Gone {
 		t.left[h.Token] = now
 	}
 	return true

@@ -46,7 +46,8 @@ type View struct {
 func (t *table[N]) view() *View {
 	v := &View{known: map[uint64]*Member{}, newest: map[[2]string]*Member{}, consumers: map[string][]Consumer{}}
 	for token, r := range t.members {
-		if v.known[token] = r.Member; !r.Leaving {
+		v.known[token] = r.Member
+		if !r.Leaving {
 			v.Members = append(v.Members, r.Member)
 		}
 	}

@@ -23,9 +23,9 @@ func On(ctx context.Context) Limit {
 	return Limit{Deadline: deadline, ctx: ctx}
 }
 
-// Never returns a Limit that does not wait at all. What is started under it may
+// Instant returns a Limit that does not wait at all. What is started under it may
 // go on in the background for d.
-func Never(d time.Duration) Limit {
+func Instant(d time.Duration) Limit {
 	expired := make(chan struct{})
 	close(expired)
 	return Limit{Deadline: time.Now().Add(d), ctx: context.Background(), expired: expired}

@@ -1,5 +1,5 @@
-// Package wait holds the two ways in which colony's parts wait: for a change
-// of state, and within a limit.
+// Package wait holds what colony's parts need to wait: for a change of state,
+// for goroutines or before a retry, and always within a limit.
 package wait
 
 import "sync"

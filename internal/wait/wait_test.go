@@ -47,7 +47,7 @@ func TestLimitsThatShareATimerNeverEndEarly(t *testing.T) {
 
 func TestWithinKeepsTheEarlierDeadline(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		l := wait.Never(time.Minute)
+		l := wait.Instant(time.Minute)
 		assert.ErrorIs(t, l.For(nil), context.DeadlineExceeded)
 		for asked, want := range map[time.Duration]time.Duration{time.Second: time.Second, time.Hour: time.Minute} {
 			ctx, cancel := l.Within(asked)

@@ -35,7 +35,7 @@ type Envelope struct {
 // A Step is what a reply does to its stream.
 type Step uint8
 
-// The steps. The last four are flow control.
+// The steps. Pause, Resume, Stop and Busy are flow control.
 const (
 	More   Step = iota // a response, and more may follow
 	Last               // a response, and the responder has finished
@@ -45,6 +45,7 @@ const (
 	Resume             // to a Pause: here is new credit
 	Stop               // to a Pause: nobody reads any more
 	Busy               // not part of a stream: hold back direct messages of ContentType for a moment
+	Lost               // whatever its Seq: the responder has given up the request
 )
 
 // The flags that every event or call needs come first, so that they fit in
