@@ -27,7 +27,8 @@ const maxReason = 4096
 // type wait that a service has given up on. Read it with Handle or Consume, from
 // any service; all readers share one queue. Each message has its payload,
 // sender, ID, time and header, plus [HeaderReason] and [HeaderAttempts]. Nothing
-// removes a dead letter but reading it.
+// removes a dead letter but reading it. To replay one, publish it with the
+// original ContentType, and with ToName set to the service.
 func DeadLetters(service, contentType string) string { return names.DeadLetters(service, contentType) }
 
 // deadLetter gives up claimed records. They are released when nsqd has the copy.

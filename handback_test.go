@@ -148,3 +148,17 @@ func TestQueriesThatWaitForOneAnswerStayInNSQ(t *testing.T) {
 	open()
 	callers.Wait()
 }
+
+func TestShutdownReportsAHandlerThatItCancelled(t *testing.T) {
+	c := newCluster(t)
+	worker := c.Service("worker")
+	started := make(chan struct{}, 1)
+	handle(t, worker, "job", func(ctx context.Context, _ colony.Message) ([]byte, error) {
+		started <- struct{}{}
+		<-ctx.Done()
+		return nil, nil
+	})
+	publish(t, worker, message("job", ""))
+	receive(t, started)
+	assert.ErrorIs(t, worker.Shutdown(within(t, 0)), context.DeadlineExceeded)
+}

@@ -107,9 +107,13 @@ func (sub *subscription) settle(job intake.Job, req *request, payload []byte, er
 	if req != nil {
 		req.ctx.finish()
 	}
+	cancelled := sub.ctx.Err() != nil
+	if cancelled {
+		sub.interrupted.Store(true)
+	}
 	switch {
 	case !job.Claim(): // Shutdown has handed it back
-	case err != nil && sub.ctx.Err() != nil:
+	case err != nil && cancelled:
 		sub.handBack(job.Parcel, job.Alone(), 1) // the failure is our doing
 	case req != nil && err != nil:
 		sub.respond(job, req, failed(err))

@@ -2,6 +2,7 @@ package colony_test
 
 import (
 	"context"
+	"errors"
 	"strings"
 	"testing"
 	"time"
@@ -208,4 +209,25 @@ func TestTheSizeLimitIsThatOfNSQD(t *testing.T) {
 			assert.Len(t, got.await(t, 4), 4)
 		})
 	}
+}
+
+func TestInvalidateInTheCallingServiceSaysWhereItBelongs(t *testing.T) {
+	c := newCluster(t)
+	prices, shop := c.Service("prices"), c.Service("shop")
+	handle(t, prices, "price", echo)
+	assert.ErrorContains(t, shop.Invalidate(t.Context(), "price", "A-17"), `service "prices" answers it`)
+	assert.NoError(t, prices.Invalidate(t.Context(), "price", "A-17"))
+}
+
+func TestADeadLetterIsNotPublishedOntoItsOwnQueue(t *testing.T) {
+	c := newCluster(t)
+	mailer, ops := c.Service("mailer"), c.Service("ops")
+	handle(t, mailer, "mail", fail(colony.Permanent(errors.New("no such address"))))
+	refused := make(chan error, 1)
+	handle(t, ops, colony.DeadLetters("mailer", "mail"), func(ctx context.Context, m colony.Message) ([]byte, error) {
+		refused <- ops.Publish(ctx, m)
+		return nil, nil
+	})
+	publish(t, ops, message("mail", ""))
+	assert.ErrorContains(t, receive(t, refused), "to replay it")
 }

@@ -92,6 +92,8 @@ func (m *Message) check() error {
 		return errors.New("a response cannot have NotBefore")
 	case m.answers == nil && m.ToID != "" && m.ToName == "":
 		return fmt.Errorf("ToID %q needs ToName, since IDs are unique only within a service", m.ToID)
+	case m.Header[HeaderReason] != "" && names.IsDeadLetters(m.ContentType):
+		return errors.New("this dead letter would come straight back; to replay it, set its first ContentType, and ToName to the service that failed")
 	}
 	return nil
 }

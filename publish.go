@@ -18,8 +18,9 @@ func (s *Service) Emit(m Message) error { return s.Publish(context.Background(),
 // means that an nsqd has accepted every one, so the program may exit. After an
 // error, some may have been sent.
 //
-// Each service that has ever subscribed to the content type gets the event at
+// Each service that has subscribed to the content type before gets the event at
 // least once, even if it is down now; with [Broadcast], each live replica does.
+// If none has yet, the first to subscribe gets it.
 // A message for an instance that is not there fails with [ErrNoResponders].
 // Order is not promised between events, but is between responses.
 //

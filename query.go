@@ -3,6 +3,7 @@ package colony
 import (
 	"context"
 	"errors"
+	"fmt"
 	"sync/atomic"
 	"time"
 
@@ -32,6 +33,12 @@ func (s *Service) Invalidate(ctx context.Context, contentType, cacheKey string) 
 		err = errors.New("the cache key is empty")
 	case err == nil:
 		err = s.store.Delete(ctx, wire.Key{Space: contentType, Name: cacheKey})
+	}
+	if err == nil {
+		v := s.roster.View()
+		if others := v.Consumers(contentType); len(others) > 0 && !v.MayAnswer(s.Name, contentType) {
+			err = fmt.Errorf("service %q answers it and holds its responses, so invalidate them there", others[0].Members[0].Name)
+		}
 	}
 	return s.failure("invalidate", contentType, err)
 }

@@ -62,7 +62,7 @@ type channel struct {
 // push moves what it can to the channel. The caller holds the lock.
 func (st *stream) push() {
 	c := st.channel
-	c.quietSince = (time.Time{})
+	c.quietSince = time.Time{}
 	if c.relaying != nil || c.closed {
 		return
 	}

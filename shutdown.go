@@ -73,7 +73,7 @@ func (s *Service) shutdown(ctx context.Context, l wait.Limit, subs []*subscripti
 		sub.close(ctx)
 	}
 	for _, sub := range subs {
-		if wait.On(late).For(sub.closed) != nil || sub.interrupted {
+		if wait.On(late).For(sub.closed) != nil || sub.interrupted.Load() {
 			err = ctx.Err()
 		}
 	}

@@ -187,3 +187,24 @@ func TestAGapThatStaysEndsTheStream(t *testing.T) {
 	assert.ErrorIs(t, got[1].Err, colony.ErrResponderLost)
 	assert.ErrorContains(t, got[1].Err, "never arrived")
 }
+
+func TestSilenceAfterABrokenConnectionEndsAStream(t *testing.T) {
+	c := newCluster(t)
+	link := testbed.NewLink(t)
+	worker, boss := c.Service("worker"), c.Service("boss", func(c *colony.Config) { c.Dial = link.Dial })
+	gate, _ := newGate(t)
+	handle(t, worker, "rows", func(ctx context.Context, m colony.Message) ([]byte, error) {
+		assert.NoError(t, worker.Publish(ctx, worker.NewResponse(m, "row", nil)))
+		return after(gate, echo)(ctx, m) // as if the rest had been lost
+	})
+
+	var errs []error
+	for _, err := range boss.Gather(within(t, patience), message("rows", "")) {
+		if errs = append(errs, err); err == nil {
+			link.Cut()
+			link.Heal()
+		}
+	}
+	require.Len(t, errs, 2)
+	assert.ErrorIs(t, errs[1], colony.ErrResponderLost)
+}

@@ -52,19 +52,19 @@ func (ss *streams) start(s *Service) {
 }
 
 // open starts a stream for the responses to m. The caller must close it.
-func (ss *streams) open(m *Message, messageID string, patient bool, deadline time.Time) (*stream, error) {
+func (ss *streams) open(m *Message, messageID string, ofRequest bool, deadline time.Time) (*stream, error) {
 	st := ss.take()
 	st.mu.Lock()
 	st.id += 1 << slotBits
 	st.exchange = exchange{
-		open: true, contentType: m.ContentType, messageID: messageID, patient: patient, deadline: deadline,
+		open: true, contentType: m.ContentType, messageID: messageID, ofRequest: ofRequest, deadline: deadline,
 		sources: st.sources, items: st.items,
 	}
 	err := st.expect(ss.s.roster.View(), m)
 	if err == nil && ss.slots.Load() == nil {
 		err = ErrClosed
 	}
-	if err == nil && patient {
+	if err == nil && ofRequest {
 		st.channel = &channel{responses: make(chan Message, min(max(len(st.sources), 1), 16)), notBefore: m.NotBefore}
 		st.push()
 	}

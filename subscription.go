@@ -36,7 +36,7 @@ type subscription struct {
 	cancel      context.CancelFunc
 	closing     sync.Once
 	closed      chan struct{}
-	interrupted bool // set before closed: a handler had not finished
+	interrupted atomic.Bool // a handler ran out of time
 }
 
 func (s *Service) subscribe(contentType string, opts []Option, f Func, r *reader) (*subscription, error) {
@@ -168,16 +168,20 @@ func (sub *subscription) drain(ctx context.Context) {
 	eachFeed((*broker.Subscription).Drain)
 	sub.queue.Drain()
 	sub.waiting.close(sub)
+	var err error
 	if sub.reader != nil {
-		sub.interrupted = sub.reader.finish(ctx, sub) != nil
+		err = sub.reader.finish(ctx, sub)
 	} else {
-		sub.interrupted = sub.queue.AwaitSettled(wait.On(ctx)) != nil
+		err = sub.queue.AwaitSettled(wait.On(ctx))
+	}
+	if err != nil {
+		sub.interrupted.Store(true)
 	}
 	sub.cancel()
 	sub.queue.Stop()
 	_ = sub.queue.AwaitSettled(wait.On(late)) // Close requeues what is left
 	eachFeed((*broker.Subscription).Close)
-	if !sub.interrupted {
+	if err == nil {
 		_ = sub.queue.AwaitStopped(wait.On(late)) // the workers are idle, and end at once
 	}
 

@@ -130,7 +130,7 @@ func (n *Node) connect() (*publisher, error) {
 	case IsFinal(err):
 		return nil, err
 	}
-	return nil, fmt.Errorf("%w (nsqlookupd lists it as %s; if it runs but cannot be reached there, set its --broadcast-address)",
+	return nil, fmt.Errorf("%w (nsqlookupd lists it with the TCP address %s; if it runs but cannot be reached there, set its --broadcast-address)",
 		err, net.JoinHostPort(n.api.host, strconv.Itoa(n.tcpPort)))
 }
 
