@@ -9,9 +9,13 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"io/fs"
 	"log/slog"
 	"os"
 	"path/filepath"
+	"slices"
+	"strconv"
+	"strings"
 	"sync"
 
 	"github.com/nsqio/nsq/nsqd"
@@ -20,7 +24,8 @@ import (
 // Config describes a cluster. The zero value is one silent nsqd on free ports,
 // whose data is removed at Close.
 type Config struct {
-	// Nodes is the number of nsqd. Zero means one.
+	// Nodes is the number of nsqd. Zero means one. Any further node that has
+	// its data in DataDir starts too, so that no message stays hidden.
 	Nodes int
 
 	// DataDir keeps durable topics and channels from one run to the next, in
@@ -52,6 +57,7 @@ type Cluster struct {
 
 	mu     sync.Mutex
 	nodes  []*server
+	lastID int
 	closed bool
 }
 
@@ -60,6 +66,10 @@ type Cluster struct {
 func Start(config Config) (*Cluster, error) {
 	if config.Nodes < 0 {
 		return nil, fmt.Errorf("embedded: Nodes is %d; it cannot be negative", config.Nodes)
+	}
+	ids, err := nodeIDs(config)
+	if err != nil {
+		return nil, fmt.Errorf("embedded: read the data directory: %w", err)
 	}
 	// nsqlookupd comes first. An nsqd that misses it tries again only after
 	// 15 s, and that late handshake is a data race inside nsqd.
@@ -73,12 +83,31 @@ func Start(config Config) (*Cluster, error) {
 			return nil, errors.Join(fmt.Errorf("embedded: create a data directory: %w", err), c.Close())
 		}
 	}
-	for range max(config.Nodes, 1) {
-		if _, err := c.AddNode(); err != nil {
+	for _, id := range ids {
+		if _, err := c.startNode(id); err != nil {
 			return nil, errors.Join(err, c.Close())
 		}
 	}
 	return c, nil
+}
+
+// nodeIDs returns, in order, the nodes that are asked for or have left data.
+func nodeIDs(config Config) (ids []int, err error) {
+	for i := range max(config.Nodes, 1) {
+		ids = append(ids, i+1)
+	}
+	entries, err := os.ReadDir(config.DataDir)
+	if err != nil && !errors.Is(err, fs.ErrNotExist) { // which an empty name is, too
+		return nil, err
+	}
+	for _, entry := range entries {
+		_, digits, _ := strings.Cut(entry.Name(), "-")
+		if id, _ := strconv.Atoi(digits); id > 0 && nodeName(id) == entry.Name() {
+			ids = append(ids, id)
+		}
+	}
+	slices.Sort(ids)
+	return slices.Compact(ids), nil
 }
 
 // Lookupd returns the HTTP address of nsqlookupd, as host:port.
@@ -103,13 +132,16 @@ func (c *Cluster) AddNode() (httpAddr string, err error) {
 	if c.closed {
 		return "", errors.New("embedded: cannot add a node: the cluster is closed")
 	}
-	id := len(c.nodes) + 1
+	return c.startNode(c.lastID + 1)
+}
+
+func (c *Cluster) startNode(id int) (httpAddr string, err error) {
 	dir := filepath.Join(cmp.Or(c.config.DataDir, c.tempDir), nodeName(id))
 	node, err := startNSQD(c.config, id, dir, c.lookupd)
 	if err != nil {
 		return "", fmt.Errorf("embedded: start %s: %w", nodeName(id), err)
 	}
-	c.nodes = append(c.nodes, node)
+	c.nodes, c.lastID = append(c.nodes, node), id
 	return node.httpAddr.String(), nil
 }
 

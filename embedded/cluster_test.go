@@ -95,6 +95,21 @@ func TestDataDirKeepsMessages(t *testing.T) {
 	require.Contains(t, get(t, start(t, config).NSQD()[0], "/stats?format=json"), `"depth":1`)
 }
 
+func TestDataDirBringsBackAllItsNodes(t *testing.T) {
+	dir := t.TempDir()
+	require.NoError(t, start(t, embedded.Config{DataDir: dir, Nodes: 3}).Close())
+	require.NoError(t, os.Rename(filepath.Join(dir, "nsqd-2"), filepath.Join(dir, "nsqd-2.old")))
+
+	c := start(t, embedded.Config{DataDir: dir})
+	_, err := c.AddNode()
+	require.NoError(t, err)
+	var ids []string
+	for _, addr := range c.NSQD() {
+		ids = append(ids, get(t, addr, "/config/id"))
+	}
+	require.Equal(t, []string{"1", "3", "4"}, ids)
+}
+
 func TestDamagedMetadataIsReportedAndKept(t *testing.T) {
 	config := embedded.Config{DataDir: t.TempDir()}
 	require.NoError(t, start(t, config).Close())
@@ -120,6 +135,22 @@ func TestRoutineLogsAreAtDebugLevel(t *testing.T) {
 	}
 	require.Contains(t, logs(slog.LevelDebug), "server=nsqd-1")
 	require.NotContains(t, logs(slog.LevelInfo), "listening")
+}
+
+func TestTopicThatGoesBeforeItsChannelIsNoWarning(t *testing.T) {
+	var out bytes.Buffer
+	c := start(t, embedded.Config{Logger: slog.New(slog.NewTextHandler(&out, &slog.HandlerOptions{Level: slog.LevelDebug}))})
+	// A real nsqd sends this order only by chance.
+	conn := dial(t, strings.Trim(get(t, c.NSQD()[0], "/config/nsqlookupd_tcp_addresses"), `[]"`))
+	peer := `{"broadcast_address":"127.0.0.1","tcp_port":1,"http_port":1,"version":"1"}`
+	_, err := fmt.Fprintf(conn, "  V1IDENTIFY\n\x00\x00\x00%c%sREGISTER ants hill\nUNREGISTER ants\n", len(peer), peer)
+	require.NoError(t, err)
+	require.NoError(t, conn.(*net.TCPConn).CloseWrite())
+	_, err = io.ReadAll(conn)
+	require.NoError(t, err)
+
+	require.NoError(t, c.Close())
+	require.Regexp(t, `level=DEBUG .*unexpected UNREGISTER`, out.String())
 }
 
 func start(t *testing.T, config embedded.Config) *embedded.Cluster {

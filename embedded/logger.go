@@ -27,6 +27,8 @@ func (l logger) Output(_ int, line string) error {
 	switch {
 	case strings.Contains(text, net.ErrClosed.Error()):
 		// NSQ reports the connections that it closed itself as errors.
+	case strings.Contains(text, "unexpected UNREGISTER"):
+		// nsqd announces in no fixed order that a channel and its topic have gone.
 	case prefix == "WARNING":
 		level = slog.LevelWarn
 	case prefix == "ERROR", prefix == "FATAL":
