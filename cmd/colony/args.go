@@ -9,7 +9,17 @@ import (
 	"github.com/colonymq/colony/internal/ops"
 )
 
-var errNoType = errors.New("the content type is empty")
+// nonEmpty is a name that cannot be given as "". A shell variable that is not set
+// would otherwise select everything.
+type nonEmpty string
+
+// Decode implements kong.MapperValue.
+func (n *nonEmpty) Decode(ctx *kong.DecodeContext) error {
+	if err := ctx.Scan.PopValueInto("name", (*string)(n)); err != nil || *n != "" {
+		return err
+	}
+	return errors.New("must not be empty")
+}
 
 // verbatim is an argument's exact bytes. kong's strings lose what is not UTF-8.
 type verbatim []byte
@@ -23,26 +33,10 @@ func (v *verbatim) Decode(ctx *kong.DecodeContext) error {
 
 // target is the arguments of a command that changes one service's queues.
 type target struct {
-	Service string  `arg:"" help:"The service."`
-	Type    *string `arg:"" optional:"" help:"One content type; without it, all."`
+	Service nonEmpty `arg:"" help:"The service."`
+	Type    nonEmpty `arg:"" optional:"" help:"One content type; without it, all."`
 }
 
-// check refuses an empty argument, such as a shell variable that is not set,
-// which would otherwise select everything.
-func (t *target) check() error {
-	switch {
-	case t.Service == "":
-		return errors.New("the service name is empty")
-	case t.Type != nil && *t.Type == "":
-		return errNoType
-	}
-	return nil
-}
-
-func (t *target) filter() ops.Filter {
-	f := ops.Filter{Service: t.Service}
-	if t.Type != nil {
-		f.ContentType = *t.Type
-	}
-	return f
+func (t target) filter() ops.Filter {
+	return ops.Filter{Service: string(t.Service), ContentType: string(t.Type)}
 }

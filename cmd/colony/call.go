@@ -100,11 +100,14 @@ func (c *callCmd) gather(ctx context.Context, con *console, s *colony.Service, r
 // show prints one response or failure.
 func (c *callCmd) show(con *console, m colony.Message, elapsed time.Duration) error {
 	who := sender(m.FromName, m.FromID)
+	refusal, refused := errors.AsType[*colony.Error](m.Err)
 	switch {
 	case con.json:
 		con.encode(responseRecord(m, elapsed))
-	case m.Err != nil:
-		con.notef("%s failed after %v: %s", who, rounded(elapsed), line(m.Err.Error()))
+	case refused:
+		con.notef("%s failed after %v: %s", who, rounded(elapsed), line(refusal.Error()))
+	case m.Err != nil: // it names the responder
+		con.notef("Failed after %v: %s", rounded(elapsed), line(inOurTerms.Replace(m.Err.Error())))
 	default:
 		source := ""
 		if m.CacheHit {

@@ -55,9 +55,9 @@ func missed(q *ops.Queue, o ops.Outcome) error {
 }
 
 type deadLsCmd struct {
-	Service string `arg:"" optional:"" help:"One service; without it, all."`
-	Type    string `arg:"" optional:"" help:"One content type; without it, all."`
-	Count   uint   `short:"n" placeholder:"N" help:"Stop after this many."`
+	Service nonEmpty `arg:"" optional:"" help:"One service; without it, all."`
+	Type    nonEmpty `arg:"" optional:"" help:"One content type; without it, all."`
+	Count   uint     `short:"n" placeholder:"N" help:"Stop after this many."`
 
 	shown uint
 }
@@ -72,7 +72,7 @@ Examples:
 }
 
 func (d *deadLsCmd) Run(ctx context.Context, con *console, conn *connection) error {
-	f := ops.Filter{Service: d.Service, ContentType: d.Type}
+	f := target{d.Service, d.Type}.filter()
 	return withLetters(ctx, con, conn, f, func(client *ops.Client, _ *ops.Survey, queues []*ops.Queue) error {
 		var problems []error
 		for _, q := range queues {
@@ -134,8 +134,6 @@ Examples:
 	colony dead replay billing order.placed`
 }
 
-func (d *deadReplayCmd) Validate() error { return d.check() }
-
 func (d *deadReplayCmd) Run(ctx context.Context, con *console, conn *connection) error {
 	return withLetters(ctx, con, conn, d.filter(), func(client *ops.Client, s *ops.Survey, queues []*ops.Queue) error {
 		var problems []error
@@ -160,7 +158,7 @@ func (d *deadReplayCmd) Run(ctx context.Context, con *console, conn *connection)
 
 type deadPurgeCmd struct {
 	target
-	Yes bool `short:"y" help:"Do not ask."`
+	consent
 }
 
 func (*deadPurgeCmd) Help() string {
@@ -171,8 +169,6 @@ Examples:
 	colony dead purge billing order.placed
 	colony dead ls billing --json > kept.jsonl && colony dead purge billing --yes`
 }
-
-func (d *deadPurgeCmd) Validate() error { return d.check() }
 
 func (d *deadPurgeCmd) Run(ctx context.Context, con *console, conn *connection) error {
 	return withLetters(ctx, con, conn, d.filter(), func(client *ops.Client, _ *ops.Survey, queues []*ops.Queue) error {

@@ -21,25 +21,22 @@ var errInputTooLarge = fmt.Errorf("%w: over %d MiB", colony.ErrTooLarge, maxInpu
 
 // outgoing holds the arguments that emit and call share.
 type outgoing struct {
-	Type    string            `arg:"" help:"The content type."`
+	Type    nonEmpty          `arg:"" help:"The content type."`
 	Payload *verbatim         `arg:"" optional:"" help:"The payload. Without it, standard input is read."`
 	Header  map[string]string `short:"H" mapsep:"none" placeholder:"KEY=VALUE" help:"A header; repeat for more."`
-	To      string            `placeholder:"SERVICE" help:"Send to this service alone."`
-	ToID    string            `name:"to-id" placeholder:"ID" help:"With --to, send to this instance alone."`
+	To      nonEmpty          `placeholder:"SERVICE" help:"Send to this service alone."`
+	ToID    nonEmpty          `name:"to-id" placeholder:"ID" help:"With --to, send to this instance alone."`
 }
 
 func (o *outgoing) check() error {
-	switch {
-	case o.Type == "":
-		return errNoType
-	case o.ToID != "" && o.To == "":
+	if o.ToID != "" && o.To == "" {
 		return errors.New("--to-id needs --to")
 	}
 	return nil
 }
 
 func (o *outgoing) message(payload []byte) colony.Message {
-	return colony.Message{ContentType: o.Type, Payload: payload, Header: o.Header, ToName: o.To, ToID: o.ToID}
+	return colony.Message{ContentType: string(o.Type), Payload: payload, Header: o.Header, ToName: string(o.To), ToID: string(o.ToID)}
 }
 
 // payload returns the argument or, without one, all of standard input.

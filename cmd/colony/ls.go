@@ -99,6 +99,8 @@ func delivery(sub *ops.Subscription) string {
 	switch {
 	case sub.Outsiders:
 		return "plain NSQ"
+	case sub.Leftover:
+		return "leftover"
 	case sub.Replicas == 0:
 		return "down"
 	case sub.Multicast:

@@ -27,6 +27,7 @@ type commandLine struct {
 	Graph  graphCmd  `cmd:"" help:"Print the flow between services as Mermaid."`
 	Dead   deadCmd   `cmd:"" help:"List, replay or purge dead letters."`
 	Retire retireCmd `cmd:"" help:"Remove the channels of a service that is gone for good."`
+	Drop   dropCmd   `cmd:"" help:"Delete the backlog of a content type that has no subscriber."`
 
 	JSON       bool             `help:"Print data as JSON, one value a line."`
 	Version    kong.VersionFlag `help:"Print the version."`
@@ -83,7 +84,7 @@ func run(args []string) int {
 	con := newConsole()
 	parser := kong.Must(&cli,
 		kong.Name("colony"), kong.Description(description), kong.Vars{"version": "colony " + version()},
-		kong.ConfigureHelp(kong.HelpOptions{Compact: true, FlagsLast: true, WrapUpperBound: 100}),
+		kong.Help(help), kong.ConfigureHelp(kong.HelpOptions{Compact: true, FlagsLast: true, WrapUpperBound: 100}),
 		kong.BindTo(ctx, (*context.Context)(nil)), kong.Bind(con, &cli.Connection),
 	)
 	if len(args) == 0 {
@@ -91,7 +92,11 @@ func run(args []string) int {
 	}
 	command, err := parser.Parse(args)
 	if err != nil {
-		con.notef("colony: %v\nSee colony --help.", err)
+		con.notef("colony: %v", err)
+		if strings.HasPrefix(err.Error(), "unknown flag") {
+			con.notef("Put -- before a payload or name that starts with a dash.")
+		}
+		con.notef("See colony --help.")
 		return exitUsage
 	}
 	con.json, cli.Connection.log = cli.JSON, con
@@ -106,6 +111,14 @@ func run(args []string) int {
 	}
 	con.notef("colony: %s", inOurTerms.Replace(err.Error()))
 	return exitCode(err)
+}
+
+// help leaves the connection flags out for up, which connects to nothing.
+func help(options kong.HelpOptions, ctx *kong.Context) error {
+	for _, flag := range ctx.Model.Flags {
+		flag.Hidden = flag.Group != nil && ctx.Command() == "up"
+	}
+	return kong.DefaultHelpPrinter(options, ctx)
 }
 
 func exitCode(err error) int {

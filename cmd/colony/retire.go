@@ -12,19 +12,17 @@ import (
 
 type retireCmd struct {
 	target
-	Yes bool `short:"y" help:"Do not ask."`
+	consent
 }
 
 func (*retireCmd) Help() string {
-	return `NSQ keeps every message for a service that has ever subscribed. This deletes the service's channels, retries and dead letters from each nsqd and nsqlookupd. It says what would be lost and asks first, and refuses while the service runs.
+	return `NSQ keeps every message for a service that has ever subscribed. This deletes the service's channels, retries and dead letters from each nsqd and nsqlookupd. It says what would be lost and asks first, and refuses while the service runs, except to remove the leftover channels of a content type that it now gets by multicast.
 
 Examples:
 
 	colony retire old-billing
 	colony retire billing order.cancelled`
 }
-
-func (r *retireCmd) Validate() error { return r.check() }
 
 func (r *retireCmd) Run(ctx context.Context, con *console, conn *connection) error {
 	f := r.filter()
@@ -41,19 +39,68 @@ func (r *retireCmd) Run(ctx context.Context, con *console, conn *connection) err
 		if len(queues) == 0 {
 			return fmt.Errorf("found no channel of %q to remove; colony ls shows what there is", f.Service)
 		}
-
-		lost := showLoss(con, queues)
-		if !r.Yes {
-			if err := con.confirm(ctx, fmt.Sprintf("Retire %q and lose %s?", f.Service, count(lost, "NSQ message"))); err != nil {
-				return err
-			}
-			// The service may have come back while the question waited.
-			if _, err := client.Survey(ctx, f).Remains(f); err != nil {
-				return err
-			}
+		action := fmt.Sprintf("Retire %q", f.Service)
+		if queues[0].Leftover {
+			action = fmt.Sprintf("Remove the leftover unicast channels of %q", f.Service)
+		}
+		again := func() ([]*ops.Queue, error) { return client.Survey(ctx, f).Remains(f) }
+		if err := r.approve(ctx, con, action, queues, again); err != nil {
+			return err
 		}
 		return remove(ctx, con, client, queues)
 	})
+}
+
+type dropCmd struct {
+	Type nonEmpty `arg:"" help:"The content type."`
+	consent
+}
+
+func (*dropCmd) Help() string {
+	return `NSQ keeps the messages of a content type for its first subscriber, which a mistyped one never gets. This says how many would be lost and asks first, and refuses if there is a subscriber, even one that is down.
+
+Examples:
+
+	colony drop order.plcaed`
+}
+
+func (d *dropCmd) Run(ctx context.Context, con *console, conn *connection) error {
+	f := ops.Filter{ContentType: string(d.Type)}
+	return survey(ctx, conn, f, func(client *ops.Client, s *ops.Survey) error {
+		queues, err := s.Unclaimed(f.ContentType)
+		if err != nil {
+			return err
+		}
+		again := func() ([]*ops.Queue, error) { return client.Survey(ctx, f).Unclaimed(f.ContentType) }
+		if err := d.approve(ctx, con, fmt.Sprintf("Drop %q", d.Type), queues, again); err != nil {
+			return err
+		}
+		return remove(ctx, con, client, queues)
+	})
+}
+
+// consent is the flag of a command that deletes messages.
+type consent struct {
+	Yes bool `short:"y" help:"Do not ask."`
+}
+
+// approve shows what would be lost, and asks. Since a service may start while
+// the question waits, it then finds the queues again.
+func (c consent) approve(ctx context.Context, con *console, action string, queues []*ops.Queue, again func() ([]*ops.Queue, error)) error {
+	lost := showLoss(con, slices.Clone(queues))
+	if c.Yes {
+		return nil
+	}
+	if err := con.confirm(ctx, fmt.Sprintf("%s and lose %s?", action, count(lost, "NSQ message"))); err != nil {
+		return err
+	}
+	now, err := again()
+	if err == nil && !slices.EqualFunc(queues, now, func(a, b *ops.Queue) bool {
+		return a.Topic == b.Topic && a.Channel == b.Channel && a.Leftover == b.Leftover
+	}) {
+		return errors.New("the queues changed while the question waited, so nothing was removed")
+	}
+	return err
 }
 
 // showLoss lists the queues, and returns how much is in them.
@@ -93,7 +140,7 @@ func role(q *ops.Queue) string {
 	case q.Dead:
 		return "dead letters"
 	case q.Private:
-		return "retries"
+		return "retries and addressed"
 	}
 	return "backlog"
 }

@@ -8,9 +8,9 @@ import (
 )
 
 type tailCmd struct {
-	Type  string `arg:"" help:"The content type."`
-	To    string `placeholder:"SERVICE" help:"Watch instead what goes to this service alone: its retries, replays and messages sent with --to."`
-	Count uint   `short:"n" placeholder:"N" help:"Stop after this many messages."`
+	Type  nonEmpty `arg:"" help:"The content type."`
+	To    nonEmpty `placeholder:"SERVICE" help:"Watch instead what goes to this service alone: its retries, replays and messages sent with --to."`
+	Count uint     `short:"n" placeholder:"N" help:"Stop after this many messages."`
 }
 
 func (*tailCmd) Help() string {
@@ -22,13 +22,6 @@ Examples:
 	colony tail order.placed --json -n 100 | jq -r .payload`
 }
 
-func (t *tailCmd) Validate() error {
-	if t.Type == "" {
-		return errNoType
-	}
-	return nil
-}
-
 func (t *tailCmd) Run(ctx context.Context, con *console, conn *connection) error {
 	w, err := connect(ctx, conn, ops.Watch)
 	if err != nil {
@@ -38,7 +31,7 @@ func (t *tailCmd) Run(ctx context.Context, con *console, conn *connection) error
 
 	var shown uint
 	err = w.Tail(ctx, ops.Tail{
-		ContentType: t.Type, Service: t.To,
+		ContentType: string(t.Type), Service: string(t.To),
 		Watching: func(on, of int) { t.status(con, on, of) },
 		Dropped: func(n int) {
 			con.notef("Fell behind and missed %s; the services did not.", count(n, "NSQ message"))
@@ -46,7 +39,7 @@ func (t *tailCmd) Run(ctx context.Context, con *console, conn *connection) error
 		Show: func(messages []ops.Message) error {
 			for _, m := range messages {
 				if con.json {
-					con.encode(newRecord(t.Type, m))
+					con.encode(newRecord(string(t.Type), m))
 				} else {
 					con.printf("%s %s\n", m.Time.Format("15:04:05.000"), summary(m))
 				}

@@ -15,7 +15,7 @@ import (
 
 type upCmd struct {
 	DataDir         string `placeholder:"DIR" help:"Keep topics, channels and messages here from one run to the next."`
-	Nodes           int    `default:"1" help:"The number of nsqd. All but the first get free ports."`
+	Nodes           int    `default:"1" help:"The number of nsqd. More start if --data-dir has their data. All but the first get free ports."`
 	NSQDTCPPort     uint16 `name:"nsqd-tcp-port" default:"4150" help:"TCP port of nsqd."`
 	NSQDHTTPPort    uint16 `name:"nsqd-http-port" default:"4151" help:"HTTP port of nsqd."`
 	LookupdTCPPort  uint16 `name:"lookupd-tcp-port" default:"4160" help:"TCP port of nsqlookupd."`

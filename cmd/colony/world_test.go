@@ -16,6 +16,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/nsqio/go-nsq"
 	"github.com/nsqio/nsq/nsqd"
 	"github.com/rogpeppe/go-internal/testscript"
 
@@ -146,6 +147,18 @@ func (w *world) pub(args []string) {
 	body, err := strconv.Unquote(`"` + args[2] + `"`)
 	w.ts.Check(err)
 	testbed.Pub(w.t, w.cluster.NSQD()[w.number(args[0])], args[1], []byte(body))
+}
+
+// read TOPIC CHANNEL subscribes as a plain NSQ client.
+func (w *world) read(args []string) {
+	testbed.CreateChannel(w.t, w.cluster.NSQD()[0], args[0], args[1])
+	consumer, err := nsq.NewConsumer(args[0], args[1], nsq.NewConfig())
+	w.ts.Check(err)
+	consumer.SetLogger(nil, nsq.LogLevelError)
+	consumer.AddHandler(nsq.HandlerFunc(func(*nsq.Message) error { return nil }))
+	w.ts.Defer(consumer.Stop)
+	w.channels([]string{"^nsqlookupd " + args[0] + " " + args[1] + "$"})
+	w.ts.Check(consumer.ConnectToNSQLookupd(w.cluster.Lookupd()))
 }
 
 // bury SERVICE TYPE expired|unwrapped writes a dead letter that otherwise takes

@@ -29,6 +29,8 @@ type Subscription struct {
 	ContentType string `json:"content_type"`
 	Multicast   bool   `json:"multicast"`
 	Replicas    int    `json:"replicas"`
+	// Leftover sets apart the channels that a multicast service had for unicast.
+	Leftover bool `json:"leftover,omitempty"`
 	// Outsiders says that no replica is live, but NSQ clients read the channel.
 	Outsiders   bool  `json:"other_nsq_clients"`
 	Backlog     Count `json:"backlog_nsq_messages"`
@@ -59,7 +61,7 @@ func (s *Survey) Report() Report {
 			svc.Announces = include(svc.Announces, contentType)
 		}
 		for _, live := range m.Subs {
-			sub := svc.subscription(live.ContentType)
+			sub := svc.subscription(live.ContentType, false)
 			sub.Replicas++
 			sub.Multicast = sub.Multicast || !live.Shared
 		}
@@ -72,26 +74,28 @@ func (s *Survey) Report() Report {
 		case q.Service == "" || q.ContentType == "":
 			r.Other = append(r.Other, Other{q.Topic, q.Channel, q.ContentType, q.Count})
 		case q.Dead:
-			service(q.Service).subscription(q.ContentType).DeadLetters += q.Total()
+			service(q.Service).subscription(q.ContentType, false).DeadLetters += q.Total()
 		default:
-			sub := service(q.Service).subscription(q.ContentType)
+			sub := service(q.Service).subscription(q.ContentType, q.Leftover)
 			sub.Backlog.add(q.Count)
 			sub.Outsiders = sub.Outsiders || sub.Replicas == 0 && q.Clients > 0 && names.IsDurable(q.Channel)
 		}
 	}
 	for _, name := range slices.Sorted(maps.Keys(services)) {
+		slices.SortStableFunc(services[name].Consumes, func(a, b *Subscription) int { return cmp.Compare(a.ContentType, b.ContentType) })
 		r.Services = append(r.Services, services[name])
 	}
 	return r
 }
 
 // subscription returns the entry for a content type, which it adds if need be.
-func (s *Service) subscription(contentType string) *Subscription {
-	i, found := slices.BinarySearchFunc(s.Consumes, contentType, func(sub *Subscription, contentType string) int {
-		return cmp.Compare(sub.ContentType, contentType)
-	})
-	if !found {
-		s.Consumes = slices.Insert(s.Consumes, i, &Subscription{ContentType: contentType})
+func (s *Service) subscription(contentType string, leftover bool) *Subscription {
+	for _, sub := range s.Consumes {
+		if sub.ContentType == contentType && sub.Leftover == leftover {
+			return sub
+		}
 	}
-	return s.Consumes[i]
+	sub := &Subscription{ContentType: contentType, Leftover: leftover}
+	s.Consumes = append(s.Consumes, sub)
+	return sub
 }

@@ -36,6 +36,9 @@ type Queue struct {
 	// Service and ContentType are empty if they cannot be told from the names.
 	Service, ContentType string
 	Private, Dead        bool // which of the service's topics it is on, if any
+	// Leftover marks a unicast channel of a service that now gets the content
+	// type by multicast alone.
+	Leftover bool
 	Count
 	Clients int
 
@@ -48,6 +51,8 @@ type Survey struct {
 	Queues  []*Queue // sorted by topic and channel
 	// Err names the servers that did not answer, and so are not counted.
 	Err error
+
+	claimed map[string]bool // the topics with a channel, even one that Queues leaves out
 }
 
 // A Filter selects the queues of one service, or of one service and content
@@ -68,7 +73,7 @@ func (f Filter) matches(q *Queue) bool {
 // Survey asks every server what it holds. The filter's names help to recognise
 // topics; it selects nothing.
 func (c *Client) Survey(ctx context.Context, hint Filter) *Survey {
-	s := new(Survey)
+	s := &Survey{claimed: map[string]bool{}}
 	for _, m := range c.roster.View().Members {
 		if m.Name != Name || len(m.Subs) > 0 {
 			s.Members = append(s.Members, m)
@@ -87,6 +92,7 @@ func (c *Client) Survey(ctx context.Context, hint Filter) *Survey {
 	// One name can be the key to another, and so can the header of a letter.
 	for _, q := range s.Queues {
 		g.explain(q, s.Members)
+		s.claimed[q.Topic] = s.claimed[q.Topic] || q.Channel != ""
 	}
 	for _, q := range s.Queues {
 		if q.Dead && !g.explain(q, s.Members) && g.mayOwn(q) {
@@ -98,7 +104,23 @@ func (c *Client) Survey(ctx context.Context, hint Filter) *Survey {
 		stranger := q.Channel != "" && !names.IsDurable(q.Channel) && q.Service == "" // such as a tail
 		return stranger || !known && !g.mayOwn(q)
 	})
+	for _, q := range s.Queues {
+		q.Leftover = !q.Dead && q.Channel == names.Shared(q.Service, "") && s.onlyMulticast(q.Service, q.ContentType)
+	}
 	return s
+}
+
+// onlyMulticast reports whether replicas consume a content type, none by unicast.
+func (s *Survey) onlyMulticast(service, contentType string) (only bool) {
+	for _, m := range s.Members {
+		if sub, ok := m.Sub(contentType); ok && m.Name == service {
+			if sub.Shared {
+				return false
+			}
+			only = true
+		}
+	}
+	return only
 }
 
 // count returns the queues of every durable topic, not yet explained.
