@@ -54,7 +54,10 @@ type Cluster struct {
 	mu          sync.Mutex
 	subs        map[*Subscription]struct{}
 	attachments uint64
-	lookedUp    time.Time // when an nsqlookupd last named a node
+	listed      []nodeInfo // the last answer that named a node
+	lookedUp    time.Time  // when that came
+	heardOf     int        // the number of nodes that a peer knows
+	heardAt     time.Time
 }
 
 // New checks the configuration. Nothing connects before Start.
@@ -181,12 +184,6 @@ func (c *Cluster) update(change func()) {
 			c.attachments++
 			n.attachment.Store(c.attachments)
 			attached = append(attached, n)
-		}
-		switch {
-		case n.tcpPort != 0 && !n.listed && p == nil:
-			n.voting = time.Time{}
-		case n.voting.IsZero():
-			n.voting = time.Now()
 		}
 	}
 	c.mu.Unlock()

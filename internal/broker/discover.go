@@ -11,14 +11,9 @@ import (
 	"github.com/colonymq/colony/internal/wait"
 )
 
-const (
-	// forgetAfter is how long a node that is neither listed nor connected is
-	// still tried. A restarted nsqlookupd needs up to 30 s to hear from it.
-	forgetAfter = 2 * time.Minute
-	// trustListFor is well below the 300 s after which nsqlookupd drops a
-	// silent node, and others may start to count without it.
-	trustListFor = time.Minute
-)
+// forgetAfter is how long a node that is neither listed nor connected is still
+// tried.
+const forgetAfter = 2 * time.Minute
 
 type lookupd struct {
 	*api
@@ -32,6 +27,8 @@ type nodeInfo struct {
 	HTTPPort int      `json:"http_port"`
 	TCPPort  int      `json:"tcp_port"`
 	Topics   []string `json:"topics"`
+	Remote   string   `json:"remote_address"` // of its connection to nsqlookupd
+	Started  int64    `json:"start_time"`     // in Unix seconds, from /info
 }
 
 // err explains why this nsqlookupd has led to no node.
@@ -102,9 +99,15 @@ func (c *Cluster) relist(listed []nodeInfo) {
 		return
 	}
 	now := time.Now()
-	c.lookedUp = now
+	// If any node is on the same connection as before, nsqlookupd has not
+	// restarted, and a node that it no longer lists has stopped.
+	unbroken := slices.ContainsFunc(listed, func(info nodeInfo) bool {
+		return slices.ContainsFunc(c.listed, func(before nodeInfo) bool { return before.Remote == info.Remote })
+	})
+	c.listed, c.lookedUp = listed, now
 	c.nodes.Store(new(slices.DeleteFunc(slices.Clone(c.Nodes()), func(n *Node) bool {
 		i := slices.IndexFunc(listed, func(info nodeInfo) bool { return info.address() == n.api.address })
+		n.unregistered = i < 0 && unbroken && (n.listed || n.unregistered)
 		n.listed = i >= 0
 		up := n.tcpPort == 0 || n.Connected()
 		if n.listed || up {
@@ -120,29 +123,4 @@ func (c *Cluster) relist(listed []nodeInfo) {
 		}
 		return true
 	})))
-}
-
-// Quorum reports whether the nodes for which has is true are enough to be sure
-// that they overlap with anybody else's quorum: more than half of the nodes
-// that are named, listed or connected, or exactly half with the first among
-// them. Nodes that appeared after settled are not counted yet. If nsqlookupd
-// has long been out of reach, the list may be stale and all are needed.
-func (c *Cluster) Quorum(settled time.Time, has func(*Node) bool) bool {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	voters, votes, first := 0, 0, false
-	for _, n := range c.Nodes() {
-		if n.voting.IsZero() || n.voting.After(settled) {
-			continue
-		}
-		voters++
-		if has(n) {
-			votes++
-			first = first || voters == 1
-		}
-	}
-	if !c.lookedUp.IsZero() && time.Since(c.lookedUp) > trustListFor {
-		return votes > 0 && votes == voters
-	}
-	return 2*votes > voters || 2*votes == voters && first
 }

@@ -56,15 +56,20 @@ func (c *Cluster) newAPI(a address) *api {
 
 // get fetches a JSON document.
 func get[T any](ctx context.Context, a *api, path string, query url.Values) (T, error) {
-	var v T
-	body, err := a.do(ctx, http.MethodGet, path, query)
+	v, _, err := getDated[T](ctx, a, path, query)
+	return v, err
+}
+
+// getDated also returns the time on the server's clock.
+func getDated[T any](ctx context.Context, a *api, path string, query url.Values) (v T, date time.Time, err error) {
+	body, date, err := a.do(ctx, http.MethodGet, path, query)
 	if err != nil {
-		return v, err
+		return v, date, err
 	}
 	if err := json.Unmarshal(body, &v); err != nil {
-		return v, finalError{fmt.Errorf("%s is not NSQ's: %w", path, err)}
+		return v, date, finalError{fmt.Errorf("%s is not NSQ's: %w", path, err)}
 	}
-	return v, nil
+	return v, date, nil
 }
 
 // change creates or deletes a topic or, if one is named, its channel.
@@ -74,14 +79,14 @@ func (a *api) change(ctx context.Context, verb, topic, channel string) error {
 		path = "/channel/" + verb
 		query.Set("channel", channel)
 	}
-	_, err := a.do(ctx, http.MethodPost, path, query)
+	_, _, err := a.do(ctx, http.MethodPost, path, query)
 	if verb == "delete" && errors.Is(err, errNotFound) {
 		return nil
 	}
 	return err
 }
 
-func (a *api) do(ctx context.Context, method, path string, query url.Values) ([]byte, error) {
+func (a *api) do(ctx context.Context, method, path string, query url.Values) (body []byte, date time.Time, err error) {
 	target := a.address
 	if moved := a.moved.Load(); moved != nil {
 		target = *moved
@@ -92,18 +97,18 @@ func (a *api) do(ctx context.Context, method, path string, query url.Values) ([]
 	}
 	req, err := http.NewRequestWithContext(ctx, method, u.String(), nil)
 	if err != nil {
-		return nil, err
+		return nil, date, err
 	}
 	req.Header["Idempotency-Key"] = nil // lets net/http repeat a POST that met a stale connection
 	resp, err := a.client.Do(req)
 	if err != nil {
 		a.moved.Store(nil) // a restarted nsqd may have another HTTPS port
-		return nil, explain(errors.Unwrap(err))
+		return nil, date, explain(errors.Unwrap(err))
 	}
 	defer resp.Body.Close()
-	body, err := io.ReadAll(io.LimitReader(resp.Body, maxHTTPBody))
+	body, err = io.ReadAll(io.LimitReader(resp.Body, maxHTTPBody))
 	if err != nil {
-		return nil, err
+		return nil, date, err
 	}
 
 	var refusal struct {
@@ -111,13 +116,14 @@ func (a *api) do(ctx context.Context, method, path string, query url.Values) ([]
 	}
 	switch {
 	case resp.StatusCode == http.StatusOK:
-		return body, nil
+		date, _ = http.ParseTime(resp.Header.Get("Date")) // net/http always sends it
+		return body, date, nil
 	case resp.StatusCode == http.StatusNotFound:
-		return nil, finalError{fmt.Errorf("%s: %w", path, errNotFound)}
+		return nil, date, finalError{fmt.Errorf("%s: %w", path, errNotFound)}
 	case target.secure || json.Unmarshal(body, &refusal) != nil || refusal.Port == 0:
-		return nil, fmt.Errorf("%s: status %d", path, resp.StatusCode)
+		return nil, date, fmt.Errorf("%s: status %d", path, resp.StatusCode)
 	case !a.hasTLS:
-		return nil, finalError{errors.New("it requires TLS; set Config.TLS")}
+		return nil, date, finalError{errors.New("it requires TLS; set Config.TLS")}
 	}
 	a.moved.Store(&address{a.host, strconv.Itoa(refusal.Port), true})
 	return a.do(ctx, method, path, query)

@@ -1,6 +1,7 @@
 package broker
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -40,14 +41,15 @@ type Node struct {
 	slowUntil  atomic.Pointer[time.Time] // set when an HTTP request timed out
 
 	// Guarded by cluster.mu.
-	listed   bool      // in nsqlookupd's last answer
-	lastSeen time.Time // last listed or connected
-	voting   time.Time // since when it has counted for Quorum
+	listed       bool      // in nsqlookupd's last answer
+	lastSeen     time.Time // last listed or connected
+	unregistered bool      // nsqlookupd has seen it go
 }
 
 // limits are the settings of an nsqd that a client must respect.
 type limits struct {
 	tcp            string
+	started        time.Time // on our clock, to within a second
 	maxMessage     int
 	memoryQueue    int
 	maxDelay       time.Duration
@@ -152,10 +154,11 @@ func (n *Node) fetchLimits() (*limits, error) {
 	}
 	l.messageTimeout = min(messageTimeout, l.maxHold)
 
-	info := nodeInfo{TCPPort: n.tcpPort}
-	if err == nil && n.tcpPort == 0 {
-		info, err = get[nodeInfo](n.ctx, n.api, "/info", nil)
+	if err != nil {
+		return nil, err
 	}
-	l.tcp = net.JoinHostPort(n.api.host, strconv.Itoa(info.TCPPort))
+	info, date, err := getDated[nodeInfo](n.ctx, n.api, "/info", nil)
+	l.started = time.Now().Add(-date.Sub(time.Unix(info.Started, 0)))
+	l.tcp = net.JoinHostPort(n.api.host, strconv.Itoa(cmp.Or(n.tcpPort, info.TCPPort)))
 	return l, err
 }

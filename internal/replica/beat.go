@@ -21,7 +21,7 @@ type beat struct {
 
 	sent     int64                         // local time of the first try
 	links    map[*broker.Node]*broker.Link // those that were up then
-	echoes   map[*broker.Node]bool
+	echoes   map[*broker.Node]*broker.Link // those on which it has come back
 	returned int64
 
 	done     chan struct{}
@@ -64,14 +64,14 @@ func (s *Store) send(ss *session, now int64) {
 		b := ss.queue[0]
 		ss.queue[0], ss.queue, ss.flying, due = nil, ss.queue[1:], b, true
 		b.body = seal(b.body, &wire.Frame{Session: ss.id, Seq: b.seq, Clock: s.clock.tick(now), Synced: ss.synced})
-		b.sent, b.links, b.echoes = now, s.sub.Links(), map[*broker.Node]bool{}
+		b.sent, b.links, b.echoes = now, s.sub.Links(), map[*broker.Node]*broker.Link{}
 	}
 	if !due {
 		return
 	}
 	ss.lastSent = now
 	for _, n := range s.config.Cluster.Nodes() {
-		if !ss.flying.echoes[n] {
+		if ss.flying.echoes[n] == nil {
 			n.Post(s.config.Topic, ss.flying.body)
 		}
 	}
@@ -79,8 +79,8 @@ func (s *Store) send(ss *session, now int64) {
 
 // echo notes that a beat of our own has come back on a link.
 func (s *Store) echo(ss *session, link *broker.Link, f *wire.Frame) {
-	if b := ss.flying; b != nil && f.Session == ss.id && f.Seq == b.seq && ss.links[link.Node] == link {
-		b.echoes[link.Node] = true
+	if b := ss.flying; b != nil && f.Session == ss.id && f.Seq == b.seq {
+		b.echoes[link.Node] = link
 		s.bell.Ring()
 	}
 }
@@ -89,7 +89,7 @@ func (s *Store) echo(ss *session, link *broker.Link, f *wire.Frame) {
 // peer's beat is missing.
 func (s *Store) land(ss *session, now int64) {
 	b := ss.flying
-	if b == nil || len(b.echoes) == 0 || !s.quorum(ss, func(n *broker.Node) bool { return b.echoes[n] }) {
+	if b == nil || len(b.echoes) == 0 || !s.quorum(b.echoes, ss.links) {
 		return
 	}
 	for _, p := range s.peers {

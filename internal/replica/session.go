@@ -11,13 +11,8 @@ import (
 	"github.com/colonymq/colony/internal/broker"
 )
 
-const (
-	// newNodeDelay is how long a new nsqd does not count towards a quorum, so
-	// that replicas can subscribe there before they depend on it.
-	newNodeDelay = 6 * time.Second
-	// hurriedStep is the pause between steps while something is awaited.
-	hurriedStep = 20 * time.Millisecond
-)
+// hurriedStep is the pause between steps while something is awaited.
+const hurriedStep = 20 * time.Millisecond
 
 // A session is a stretch of time in which this replica has missed no write.
 // The Store's lock guards all but until and table.
@@ -70,7 +65,7 @@ func (s *Store) run() {
 // begin starts a session, if a quorum of nsqd can be reached.
 func (s *Store) begin() {
 	links, started := s.sub.Links(), time.Now()
-	if s.config.Roster.Err() != nil || !s.config.Cluster.Quorum(started, func(n *broker.Node) bool { return links[n] != nil }) {
+	if s.config.Roster.Err() != nil || !s.quorum(links, links) {
 		return
 	}
 	s.mu.Lock()
@@ -108,25 +103,18 @@ func (s *Store) begin() {
 
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if !s.linked(ss, ss.links) {
+	if !s.quorum(ss.links, ss.links) {
 		s.end()
 	}
 }
 
-// quorum counts new nsqd only if no others are left, as in a rolling restart.
-func (s *Store) quorum(ss *session, has func(*broker.Node) bool) bool {
-	now := time.Now()
-	settled := now.Add(-newNodeDelay)
-	if settled.Before(ss.started) {
-		settled = ss.started
-	}
-	c := s.config.Cluster
-	return c.Quorum(settled, has) || !c.Quorum(settled, func(*broker.Node) bool { return true }) && c.Quorum(now, has)
-}
-
-// linked reports whether the links reach a quorum.
-func (s *Store) linked(ss *session, links map[*broker.Node]*broker.Link) bool {
-	return s.quorum(ss, func(n *broker.Node) bool { return links[n] != nil })
+// quorum reports whether some links reach a quorum of nsqd. One counts if it is
+// among those on which nothing has been missed. One to a young nsqd counts
+// anyway, since no write completes there without the older ones.
+func (s *Store) quorum(links, unbroken map[*broker.Node]*broker.Link) bool {
+	return s.config.Cluster.Quorum(func(n *broker.Node, backedUp bool) bool {
+		return links[n] != nil && (backedUp || links[n] == unbroken[n])
+	})
 }
 
 // keepAlive deletes the links that have broken.
@@ -177,12 +165,13 @@ func (s *Store) step() time.Duration {
 	s.send(ss, now)
 
 	// Without a quorum, a new replica might not find this one in any channel list.
-	linked := s.linked(ss, ss.links)
+	links := keepAlive(s.sub.Links())
+	linked := s.quorum(links, ss.links)
 	if !linked || !ss.synced {
 		ss.until.Store(0)
 		// The session goes on if a lost nsqd turns out to be dead. One that is
 		// back may have taken writes meanwhile.
-		if !linked && s.linked(ss, keepAlive(s.sub.Links())) {
+		if !linked && s.quorum(links, links) {
 			s.end()
 		}
 		return hurriedStep

@@ -48,11 +48,14 @@ func (s *Store) join(ss *session, now int64) {
 			return
 		}
 	}
+	// The writers of the backlog are gone. nsqd may have kept it from before our
+	// time, without what overwrote it, and a clock that is behind could not tell.
 	floor := ss.id
-	if len(ss.backlog) > 0 {
-		// Its writers are gone. nsqd may have kept it from before our time, without
-		// what overwrote it, and a clock that is behind could not tell.
-		floor = s.clock.last
+	for _, record := range ss.backlog {
+		var e wire.Entry
+		if e.Decode(record) == nil {
+			floor = max(floor, e.Stamp.Time)
+		}
 	}
 	s.finishJoin(ss, floor)
 }

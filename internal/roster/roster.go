@@ -192,6 +192,7 @@ func (r *Roster) Receive(node *broker.Node, b wire.Bundle) {
 	if b.Kind != wire.Roster || b.Token == r.config.Token || len(b.Records) != 1 || note.Decode(b.Records[0]) != nil {
 		return
 	}
+	r.config.Cluster.HeardOf(note.Nodes)
 	now := time.Now()
 	r.mu.Lock()
 	if r.table.learn(&b.Header, note.Profile, now) {
@@ -223,6 +224,7 @@ func (r *Roster) tell(node *broker.Node, topic string, note wire.Note) {
 		note.Seq = r.seq
 	}
 	note.Profile, note.Ready, note.Clock = r.self().Profile, node.Attachment() != 0, time.Now().UnixNano()
+	note.Nodes = r.config.Cluster.Size()
 	node.Post(topic, wire.Seal(note.Append(r.header.Begin(nil))))
 }
 

@@ -55,9 +55,9 @@ func TestVersion1KeepsItsBytes(t *testing.T) {
 		Profile: wire.Profile{Born: 0x11, Version: 2, Subs: []wire.Sub{{ContentType: "ants", Shared: true}}, Announces: []string{"bees"}, Cache: true},
 		Seq:     3, Answers: 4, Clock: 0x22, Ready: true,
 	}, `
-		c04c4e59 01 5d05be9e
+		c04c4e59 01 c77ca917
 		02 00 00 0102030405060708 0468696c6c 0161 00 00 00 00 00 00
-		21000000 11 1100000000000000 2200000000000000 02 03 04 01 04616e7473 01 01 0462656573
+		22000000 11 1100000000000000 2200000000000000 02 03 04 01 04616e7473 01 01 0462656573 00
 		00000000 00000000 00000000 00000000 00000000 00000000 00000000`))
 	t.Run("entry", golden(from(wire.Cache), wire.Entry{
 		Key: wire.Key{Space: "s", Name: "k"}, Stamp: wire.Stamp{Time: 0x11, Token: 0x22}, State: wire.Claimed, Expires: 300, Value: []byte("v"),

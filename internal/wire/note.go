@@ -27,6 +27,7 @@ type Note struct {
 	Seq     uint64 // orders the sender's notes
 	Answers uint64 // the Seq of the note that this one answers, or 0
 	Clock   int64  // the sender's time, in Unix nanoseconds
+	Nodes   int    // how many nsqd the sender knows of
 	Ask     bool   // every receiver is to answer
 	Ready   bool   // all the sender's subscriptions are live on this nsqd
 	Alarm   bool   // the sender saw somebody vanish
@@ -61,7 +62,7 @@ func (n *Note) Append(b []byte) []byte {
 	for _, contentType := range n.Announces {
 		b = appendString(b, contentType)
 	}
-	return endRecord(b, start)
+	return endRecord(appendInt(b, n.Nodes), start)
 }
 
 // Decode fills n from a record.
@@ -79,5 +80,6 @@ func (n *Note) Decode(record []byte) error {
 	for range r.count(1) {
 		n.Announces = append(n.Announces, r.string())
 	}
+	n.Nodes = r.int()
 	return r.err()
 }

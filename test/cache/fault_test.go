@@ -2,6 +2,7 @@ package cache
 
 import (
 	"context"
+	"slices"
 	"strconv"
 	"strings"
 	"testing"
@@ -235,4 +236,24 @@ func TestReplicaThatReconnectsIsBackBeforeItsLeaseEnds(t *testing.T) {
 	set(t, replicas[0], "k", "new")
 	catchesUp(t, replicas, "k", "new")
 	assert.Less(t, time.Since(healed), lease*2/3)
+}
+
+func TestAnNSQDThatReturnsDoesNotSplitTheCache(t *testing.T) {
+	w := newWorld(t)
+	w.AddNode()
+	nodes := slices.SortedFunc(slices.Values(w.Nodes()), func(a, b *testbed.Server) int { return strings.Compare(a.HTTP, b.HTTP) })
+	left, right := testbed.NewLink(t), testbed.NewLink(t)
+	reader, writer := w.replica(via(left)), w.replica(via(right))
+	set(t, writer, "k", "old")
+
+	// Without the third nsqd the first is a quorum, but with it the other two are.
+	nodes[2].Stop()
+	writesWork(t, []*colony.Service{reader, writer})
+	left.Cut(append(nodes[1].Addrs(), nodes[2].Addrs()...)...)
+	set(t, reader, "k", "old")
+	right.Cut(nodes[0].Addrs()...)
+	nodes[2].Start()
+
+	set(t, writer, "k", "new")
+	assert.NotEqual(t, "old", get(t, reader, "k"))
 }
