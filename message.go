@@ -3,9 +3,6 @@ package colony
 import (
 	"errors"
 	"fmt"
-	"strconv"
-	"sync"
-	"sync/atomic"
 	"time"
 
 	"github.com/colonymq/colony/internal/names"
@@ -119,46 +116,4 @@ func own(payload []byte) []byte {
 	owned := make([]byte, len(payload))
 	copy(owned, payload)
 	return owned
-}
-
-// labels makes the names that each message carries.
-type labels struct {
-	space    names.Space
-	inbox    string
-	idPrefix string
-	topics   sync.Map // content type → a pair of it and its topic
-	cached   atomic.Int64
-	recent   atomic.Pointer[[2]string] // one entry of topics
-
-	_   [64]byte // keeps the counter, which each message writes, off the others' cache line
-	ids atomic.Uint64
-	_   [64]byte
-}
-
-func (l *labels) init(space names.Space, token uint64) {
-	l.space, l.inbox, l.idPrefix = space, names.Inbox(token), strconv.FormatUint(token, 32)+"-"
-}
-
-func (l *labels) newID() string {
-	var buf [32]byte
-	return string(strconv.AppendUint(append(buf[:0], l.idPrefix...), l.ids.Add(1), 32))
-}
-
-func (l *labels) topic(contentType string) string {
-	if pair := l.recent.Load(); pair != nil && pair[0] == contentType {
-		return pair[1]
-	}
-	if pair, ok := l.topics.Load(contentType); ok {
-		l.recent.Store(pair.(*[2]string))
-		return pair.(*[2]string)[1]
-	}
-	if contentType == "" {
-		return ""
-	}
-	if l.cached.Add(1)%4096 == 0 {
-		l.topics.Clear() // a program may make up content types without end
-	}
-	topic := l.space.Topic(contentType)
-	l.topics.Store(contentType, &[2]string{contentType, topic})
-	return topic
 }
