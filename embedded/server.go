@@ -10,6 +10,7 @@ import (
 	"os"
 	"slices"
 	"strconv"
+	"strings"
 	"time"
 
 	"github.com/nsqio/nsq/nsqd"
@@ -135,6 +136,9 @@ func (s *server) stop() error {
 		// wait for that, so a late command could create a topic behind its back.
 		_ = s.tcp.Close()
 		err := <-s.done
+		if n, ok := s.daemon.(*nsqd.NSQD); ok {
+			deleteEphemeral(n)
+		}
 		s.daemon.Exit()
 		stopped <- err
 	}()
@@ -146,6 +150,26 @@ func (s *server) stop() error {
 		return nil
 	case <-time.After(patience):
 		return fmt.Errorf("%s did not stop within %v", s.name, patience)
+	}
+}
+
+// deleteEphemeral does at once what nsqd does in the background when the last
+// client has gone. A deletion that starts during Exit is a data race in nsqd.
+func deleteEphemeral(n *nsqd.NSQD) {
+	for _, stats := range n.GetStats("", "", false).Topics {
+		topic, err := n.GetExistingTopic(stats.TopicName)
+		if err != nil {
+			continue
+		}
+		// An error means that nsqd was quicker.
+		if strings.HasSuffix(stats.TopicName, "#ephemeral") {
+			_ = n.DeleteExistingTopic(stats.TopicName)
+		}
+		for _, channel := range stats.Channels {
+			if strings.HasSuffix(channel.ChannelName, "#ephemeral") {
+				_ = topic.DeleteExistingChannel(channel.ChannelName)
+			}
+		}
 	}
 }
 

@@ -83,9 +83,23 @@ func (n *Node) Connected() bool { return n.publisher.Load() != nil }
 func (n *Node) Err() error { return n.outage.get() }
 
 // Stalled reports whether the node is slow to answer.
-func (n *Node) Stalled(now time.Time) bool {
+func (n *Node) Stalled(now time.Time) bool { return n.Lag(now) > 0 }
+
+// Lag returns how long the node has owed an answer, or 0 if that is less than
+// Stall.
+func (n *Node) Lag(now time.Time) time.Duration {
 	p, slowUntil := n.publisher.Load(), n.slowUntil.Load()
-	return p == nil || p.overdue(now) >= Stall || slowUntil != nil && now.Before(*slowUntil)
+	if p == nil {
+		return giveUp
+	}
+	lag := p.overdue(now)
+	if slowUntil != nil && now.Before(*slowUntil) {
+		lag = max(lag, httpTimeout)
+	}
+	if lag < Stall {
+		return 0
+	}
+	return lag
 }
 
 // run keeps the publishing connection up until the node is forgotten.

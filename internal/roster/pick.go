@@ -31,7 +31,7 @@ type Audience struct {
 type score struct {
 	awaited int // consumers that should be there in a moment
 	missing int // consumers that only other nodes reach
-	stalled bool
+	lag     time.Duration
 	rank    uint64
 }
 
@@ -41,8 +41,8 @@ func (s score) better(other score) bool {
 		return s.awaited < other.awaited
 	case s.missing != other.missing:
 		return s.missing < other.missing
-	case s.stalled != other.stalled:
-		return other.stalled
+	case s.lag != other.lag:
+		return s.lag < other.lag
 	}
 	return s.rank < other.rank
 }
@@ -73,7 +73,7 @@ func (r *Roster) Pick(topic string, a Audience) (n *broker.Node, generation int,
 		}
 		s := r.score(p, a, now)
 		if len(paths) > 1 {
-			s.stalled, s.rank = p.node.Stalled(now), r.rank(p.node, topic, a)
+			s.lag, s.rank = p.node.Lag(now), r.rank(p.node, topic, a)
 		}
 		if best == nil || s.better(bestScore) {
 			best, bestScore = p, s
