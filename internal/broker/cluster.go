@@ -152,7 +152,7 @@ func (c *Cluster) node(a address, tcpPort int) *Node {
 	if found {
 		return nodes[i]
 	}
-	n := &Node{cluster: c, api: c.newAPI(a), tcpPort: tcpPort, lastSeen: time.Now()}
+	n := &Node{cluster: c, api: c.newAPI(a), tcpPort: tcpPort, lastSeen: time.Now(), newcomer: !c.lookedUp.IsZero()}
 	n.outage.log, n.outage.what = c.config.Logger.With("address", a.String()), "nsqd"
 	n.ctx, n.forget = context.WithCancel(c.ctx)
 	c.nodes.Store(new(slices.Insert(slices.Clone(nodes), i, n)))

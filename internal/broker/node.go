@@ -43,6 +43,7 @@ type Node struct {
 	// Guarded by cluster.mu.
 	listed       bool      // in nsqlookupd's last answer
 	lastSeen     time.Time // last listed or connected
+	newcomer     bool      // it was not in the first list, and has never connected
 	unregistered bool      // nsqlookupd has seen it go
 }
 
@@ -108,7 +109,10 @@ func (n *Node) run() {
 		p, err := n.connect()
 		if err == nil {
 			failures = 0
-			n.cluster.update(func() { n.publisher.Store(p) })
+			n.cluster.update(func() {
+				n.publisher.Store(p)
+				n.newcomer = false
+			})
 			n.cluster.running.Go(func() { p.supervise(p.life) })
 			err = p.listen()
 			n.cluster.update(func() { n.publisher.Store(nil) })

@@ -86,9 +86,13 @@ func (n *Node) dead(now time.Time) bool {
 	return n.tcpPort != 0 && !n.listed && !n.Connected() && (n.unregistered || now.Sub(n.lastSeen) > registration)
 }
 
+// young reports whether a node has just started. One that has just joined the
+// list is taken to have, until it has been tried.
 func (n *Node) young(now time.Time) bool {
-	p := n.publisher.Load()
-	return p != nil && now.Sub(p.limits.started) < youth
+	if p := n.publisher.Load(); p != nil {
+		return now.Sub(p.limits.started) < youth
+	}
+	return n.newcomer && n.Err() == nil
 }
 
 // Size returns the number of nodes that may be running.
