@@ -99,11 +99,16 @@ func (c *Cluster) relist(listed []nodeInfo) {
 		return
 	}
 	now := time.Now()
-	// If any node is on the same connection as before, nsqlookupd has not
-	// restarted, and a node that it no longer lists has stopped.
-	unbroken := slices.ContainsFunc(listed, func(info nodeInfo) bool {
-		return slices.ContainsFunc(c.listed, func(before nodeInfo) bool { return before.Remote == info.Remote })
-	})
+	// nsqlookupd has restarted if the nodes that it listed before are all on new
+	// connections. Otherwise a node that it no longer lists has stopped.
+	var same, reconnected bool
+	for _, info := range listed {
+		for _, before := range c.listed {
+			same = same || before.Remote == info.Remote
+			reconnected = reconnected || before.Remote != info.Remote && before.address() == info.address()
+		}
+	}
+	unbroken := same || !reconnected
 	c.listed, c.lookedUp = listed, now
 	c.nodes.Store(new(slices.DeleteFunc(slices.Clone(c.Nodes()), func(n *Node) bool {
 		i := slices.IndexFunc(listed, func(info nodeInfo) bool { return info.address() == n.api.address })
