@@ -96,7 +96,7 @@ func start(c Config) *Service {
 	s.working, s.stopWorking = context.WithCancel(context.Background())
 	s.roster = roster.New(roster.Config{
 		Cluster: s.cluster, Space: s.space, Token: s.token, Name: s.Name, ID: s.ID, Logger: s.log,
-		CacheUsed: func() { s.store.Start() },
+		CacheUsed: func() { s.store.Start() }, ClusterSizeHeard: func(n int) { s.store.HeardOf(n) },
 	})
 	s.outbox = outbox.New(s.cluster, s.roster, s.space, wire.Header{Token: s.token, Name: s.Name, ID: s.ID})
 	s.store = replica.New(replica.Config{

@@ -11,8 +11,8 @@ import (
 
 // A stream collects the responses to one request at a time, for one reader.
 type stream struct {
-	all  *streams
-	bell wait.Bell // wakes the reader of a Call or Gather
+	all    *streams
+	wakeup wait.Wakeup // wakes the reader of a Call or Gather
 
 	mu sync.Mutex
 	id uint64
@@ -84,7 +84,7 @@ func (st *stream) wake() {
 	if st.ofRequest {
 		st.push()
 	} else {
-		st.bell.Ring()
+		st.wakeup.Send()
 	}
 }
 
@@ -151,7 +151,7 @@ func (st *stream) next(ctx context.Context, into *Message) (w worth, more bool, 
 		if over {
 			return worthless, false, err
 		}
-		if err := wait.On(ctx).For(st.bell); err != nil {
+		if err := wait.On(ctx).For(st.wakeup); err != nil {
 			return worthless, false, err
 		}
 	}

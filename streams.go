@@ -26,7 +26,7 @@ const sweepInterval = 250 * time.Millisecond
 type streams struct {
 	s        *Service
 	slots    atomic.Pointer[[]*stream] // only grows, under mu; nil once closed
-	opened   wait.Bell
+	opened   wait.Wakeup
 	stop     context.CancelFunc
 	sweeping sync.WaitGroup
 
@@ -44,7 +44,7 @@ const (
 )
 
 func (ss *streams) start(s *Service) {
-	ss.s, ss.opened = s, wait.NewBell()
+	ss.s, ss.opened = s, wait.NewWakeup()
 	ss.slots.Store(new([]*stream))
 	var ctx context.Context
 	ctx, ss.stop = context.WithCancel(context.Background())
@@ -81,14 +81,14 @@ func (ss *streams) take() *stream {
 	defer ss.mu.Unlock()
 	if ss.unwatched {
 		ss.unwatched = false
-		ss.opened.Ring()
+		ss.opened.Send()
 	}
 	if last := len(ss.free) - 1; last >= 0 {
 		st := ss.free[last]
 		ss.free = ss.free[:last]
 		return st
 	}
-	st := &stream{all: ss, bell: wait.NewBell()}
+	st := &stream{all: ss, wakeup: wait.NewWakeup()}
 	st.sources, st.items = st.firstSource[:0], st.firstItem[:0]
 	if slots := ss.slots.Load(); slots != nil {
 		st.id = uint64(len(*slots))

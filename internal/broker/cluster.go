@@ -43,7 +43,7 @@ type Cluster struct {
 	http       *http.Client
 	lookupds   []*lookupd
 	named      []address
-	rediscover wait.Bell
+	rediscover wait.Wakeup
 	ctx        context.Context
 	stop       context.CancelFunc
 	running    sync.WaitGroup
@@ -76,7 +76,7 @@ func New(config Config) (*Cluster, error) {
 	if config.Dial == nil {
 		config.Dial = new(net.Dialer).DialContext
 	}
-	c := &Cluster{config: config, named: named, rediscover: wait.NewBell(), subs: map[*Subscription]struct{}{}}
+	c := &Cluster{config: config, named: named, rediscover: wait.NewWakeup(), subs: map[*Subscription]struct{}{}}
 	c.ctx, c.stop = context.WithCancel(context.Background())
 	c.http = c.newHTTPClient()
 	c.nodes.Store(new([]*Node))

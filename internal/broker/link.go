@@ -31,7 +31,7 @@ type Link struct {
 
 	feed      *Feed
 	limits    *limits
-	bell      wait.Bell
+	wakeup    wait.Wakeup
 	drained   chan struct{} // closed when no more messages are to be expected
 	fresh     atomic.Int64  // messages received for the first time
 	saturated atomic.Bool   // RDY was used up since the last look
@@ -50,10 +50,10 @@ type Link struct {
 func newLink(c *conn, n *Node, limits *limits, feed *Feed) *Link {
 	l := &Link{
 		conn: c, Node: n, feed: feed, limits: limits,
-		bell: wait.NewBell(), drained: make(chan struct{}),
+		wakeup: wait.NewWakeup(), drained: make(chan struct{}),
 		out: new(bytes.Buffer), inFlight: map[nsq.MessageID]*[]byte{},
 	}
-	l.lazy = time.AfterFunc(lazyFinish, l.bell.Ring)
+	l.lazy = time.AfterFunc(lazyFinish, l.wakeup.Send)
 	l.SetReady(feed.Ready)
 	return l
 }
@@ -104,7 +104,7 @@ func (l *Link) OnFinish(m *nsq.Message) {
 	l.unsent++
 	switch {
 	case 2*(len(l.inFlight)+l.unsent) > l.ready: // nsqd may soon need the room
-		l.bell.Ring()
+		l.wakeup.Send()
 	case l.unsent == 1:
 		l.lazy.Reset(lazyFinish)
 	}
@@ -133,7 +133,7 @@ func (l *Link) release(id nsq.MessageID) bool {
 func (l *Link) send(cmd *nsq.Command) {
 	if l.life.Err() == nil {
 		put(l.out, cmd)
-		l.bell.Ring()
+		l.wakeup.Send()
 	}
 }
 
@@ -170,7 +170,7 @@ func (l *Link) hangUp() {
 	}
 	clear(l.inFlight)
 	l.hangingUp = true
-	l.bell.Ring()
+	l.wakeup.Send()
 }
 
 // serve delivers messages until the connection ends, and returns why it did.
@@ -228,7 +228,7 @@ func (l *Link) deliver(m *nsq.Message) {
 	if len(l.inFlight)+l.unsent >= l.ready {
 		l.saturated.Store(true)
 		if l.unsent > 0 {
-			l.bell.Ring()
+			l.wakeup.Send()
 		}
 	}
 	if l.touching == nil {
@@ -242,7 +242,7 @@ func (l *Link) write() {
 	buf := new(bytes.Buffer)
 	for {
 		select {
-		case <-l.bell:
+		case <-l.wakeup:
 		case <-l.life.Done():
 			return
 		}

@@ -130,7 +130,7 @@ func (n *Node) failed(err error) {
 		return
 	}
 	if n.Err() == nil {
-		n.cluster.rediscover.Ring()
+		n.cluster.rediscover.Send()
 	}
 	n.outage.set(fmt.Errorf("nsqd %s: %w", n, err))
 	n.cluster.Changed.Broadcast()

@@ -63,7 +63,7 @@ func (l *loan) run(ctx context.Context, visit func([]letter) error) error {
 		if err := l.makeRoom(); err != nil {
 			return err
 		}
-		if !wait.Sleep(ctx, borrowQuiet, l.box.bell) {
+		if !wait.Sleep(ctx, borrowQuiet, l.box.wakeup) {
 			return ctx.Err()
 		}
 		if messages := l.box.take(); len(messages) > 0 {
@@ -74,7 +74,7 @@ func (l *loan) run(ctx context.Context, visit func([]letter) error) error {
 			continue
 		}
 		if time.Since(heard) < borrowQuiet {
-			continue // the bell was for messages that are taken already
+			continue // the wakeup was for messages that are taken already
 		}
 
 		waiting, stranded, err := l.outstanding(ctx)

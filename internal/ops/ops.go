@@ -58,7 +58,7 @@ func Join(ctx context.Context, config Config) (*Client, error) {
 	}
 	c.roster = roster.New(roster.Config{
 		Cluster: c.cluster, Space: c.space, Token: c.token, Name: self.Name, ID: self.ID,
-		Logger: config.Logger, CacheUsed: func() {},
+		Logger: config.Logger, CacheUsed: func() {}, ClusterSizeHeard: func(int) {},
 	})
 	c.outbox = outbox.New(c.cluster, c.roster, c.space, self)
 	c.inbox = c.cluster.Subscribe(broker.Feed{
@@ -111,19 +111,19 @@ func (c *Client) began(ctx context.Context, n *broker.Node) (int64, error) {
 // A mailbox takes messages from links, which must not block, to a reader that
 // may. The links' RDY counts bound it.
 type mailbox struct {
-	bell wait.Bell
+	wakeup wait.Wakeup
 
 	mu       sync.Mutex
 	messages []*nsq.Message
 }
 
-func newMailbox() *mailbox { return &mailbox{bell: wait.NewBell()} }
+func newMailbox() *mailbox { return &mailbox{wakeup: wait.NewWakeup()} }
 
 func (b *mailbox) put(_ *broker.Link, m *nsq.Message) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	b.messages = append(b.messages, m)
-	b.bell.Ring()
+	b.wakeup.Send()
 }
 
 func (b *mailbox) take() (messages []*nsq.Message) {

@@ -82,7 +82,7 @@ func (w *Watcher) Tail(ctx context.Context, t Tail) error {
 	defer stop(nil)
 	following.Go(func() { run.followAll(ctx, w.cluster) })
 
-	for wait.On(ctx).For(box.bell) == nil {
+	for wait.On(ctx).For(box.wakeup) == nil {
 		for _, m := range box.take() {
 			if err := t.Show(unpack(m)); err != nil {
 				return err

@@ -37,7 +37,7 @@ func (s *Store) next(ss *session, size int) *beat {
 	ss.seq++
 	b := &beat{seq: ss.seq, body: s.header.Begin(nil), done: make(chan struct{})}
 	ss.queue = append(ss.queue, b)
-	s.bell.Ring()
+	s.wakeup.Send()
 	return b
 }
 
@@ -81,7 +81,7 @@ func (s *Store) send(ss *session, now int64) {
 func (s *Store) echo(ss *session, link *broker.Link, f *wire.Frame) {
 	if b := ss.flying; b != nil && f.Session == ss.id && f.Seq == b.seq {
 		b.echoes[link.Node] = link
-		s.bell.Ring()
+		s.wakeup.Send()
 	}
 }
 

@@ -90,7 +90,7 @@ func (s *Store) receive(via *broker.Node, link *broker.Link, b wire.Bundle) {
 	})
 	s.settle(ss, now)
 	if !ss.synced || ss.flying != nil && len(ss.flying.echoes) > 0 {
-		s.bell.Ring()
+		s.wakeup.Send()
 	}
 }
 

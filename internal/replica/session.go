@@ -55,7 +55,7 @@ func (s *Store) run() {
 		select {
 		case <-s.ctx.Done():
 			return
-		case <-s.bell:
+		case <-s.wakeup:
 		case <-changed:
 		case <-timer.C:
 		}

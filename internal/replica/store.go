@@ -59,7 +59,7 @@ type Config struct {
 type Store struct {
 	config  Config
 	header  wire.Header
-	bell    wait.Bell   // wakes run
+	wakeup  wait.Wakeup // wakes run
 	changed wait.Signal // fires when serving starts, and while it has not
 	ctx     context.Context
 	stop    context.CancelFunc
@@ -83,7 +83,7 @@ type Store struct {
 func New(config Config) *Store {
 	s := &Store{
 		config: config, header: wire.Header{Kind: wire.Cache, Token: config.Token},
-		bell: wait.NewBell(), clock: newClock(time.Now()), peers: map[uint64]*peer{},
+		wakeup: wait.NewWakeup(), clock: newClock(time.Now()), peers: map[uint64]*peer{},
 	}
 	s.ctx, s.stop = context.WithCancel(context.Background())
 	return s
@@ -122,6 +122,9 @@ func (s *Store) Start() {
 		}
 	})
 }
+
+// HeardOf takes the number of nsqd that another instance knows of.
+func (s *Store) HeardOf(size int) { s.config.Cluster.HeardOf(size) }
 
 // CatchUp gives a new instance a moment to get its copy, if its service has
 // one. The replica that holds the only other may be about to stop.

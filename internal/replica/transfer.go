@@ -65,7 +65,7 @@ func (s *Store) finishJoin(ss *session, floor int64) {
 	ss.table.merge(ss.backlog, &s.clock)
 	ss.synced, ss.transfer, ss.backlog, ss.backlogBytes = true, nil, nil, 0
 	s.next(ss, 0) // tell the others
-	s.bell.Ring()
+	s.wakeup.Send()
 }
 
 // receivePart releases the caller's lock while it stores the entries. A large

@@ -47,6 +47,9 @@ type Config struct {
 	// CacheUsed is called when another replica says that it holds the cache.
 	// It must not block.
 	CacheUsed func()
+	// ClusterSizeHeard is called with the number of nsqd that a peer knows of.
+	// It must not block.
+	ClusterSizeHeard func(int)
 }
 
 // A Roster is one instance's knowledge of the colony.
@@ -56,7 +59,7 @@ type Roster struct {
 	topic   string
 	header  wire.Header
 	sub     *broker.Subscription
-	pollNow wait.Bell
+	pollNow wait.Wakeup
 	ctx     context.Context
 	stop    context.CancelFunc
 	running sync.WaitGroup
@@ -78,7 +81,7 @@ func New(config Config) *Roster {
 		config:  config,
 		topic:   config.Space.Roster(),
 		header:  wire.Header{Kind: wire.Roster, Token: config.Token, Name: config.Name, ID: config.ID},
-		pollNow: wait.NewBell(),
+		pollNow: wait.NewWakeup(),
 		table:   newTable[*broker.Node](),
 		paths:   map[*broker.Node]*path{},
 		rounds:  map[*round]struct{}{},
@@ -192,7 +195,7 @@ func (r *Roster) Receive(node *broker.Node, b wire.Bundle) {
 	if b.Kind != wire.Roster || b.Token == r.config.Token || len(b.Records) != 1 || note.Decode(b.Records[0]) != nil {
 		return
 	}
-	r.config.Cluster.HeardOf(note.Nodes)
+	r.config.ClusterSizeHeard(note.Nodes)
 	now := time.Now()
 	r.mu.Lock()
 	if r.table.learn(&b.Header, note.Profile, now) {
@@ -209,7 +212,7 @@ func (r *Roster) Receive(node *broker.Node, b wire.Bundle) {
 
 	switch {
 	case note.Alarm:
-		r.pollNow.Ring()
+		r.pollNow.Send()
 	case note.Gone:
 		time.AfterFunc(linger, func() { r.expire(false) })
 	case note.Cache && b.Name == r.config.Name:

@@ -73,7 +73,7 @@ func (r *Roster) await(ctx context.Context, round *round) {
 // remind asks the silent again, and has the channel lists checked for them.
 func (r *Roster) remind(round *round) {
 	if len(round.waiting) <= few {
-		r.pollNow.Ring()
+		r.pollNow.Send()
 	}
 	asked := 0
 	for token := range round.waiting {

@@ -22,7 +22,7 @@ const (
 // that is waiting for somebody who may have died.
 func (r *Roster) Hurry() {
 	if time.Since(*r.lastPoll.Load()) >= minPoll {
-		r.pollNow.Ring()
+		r.pollNow.Send()
 	}
 }
 

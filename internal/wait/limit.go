@@ -99,14 +99,14 @@ func (t *Timeout) Limit(ctx context.Context, now time.Time) Limit {
 	return l
 }
 
-// Sleep waits for d or for a ring of the bell, which may be nil. It reports
+// Sleep waits for d or for the wakeup, which may be nil. It reports
 // whether ctx is still alive.
-func Sleep(ctx context.Context, d time.Duration, bell <-chan struct{}) bool {
+func Sleep(ctx context.Context, d time.Duration, wakeup <-chan struct{}) bool {
 	t := time.NewTimer(d)
 	defer t.Stop()
 	select {
 	case <-t.C:
-	case <-bell:
+	case <-wakeup:
 	case <-ctx.Done():
 	}
 	return ctx.Err() == nil

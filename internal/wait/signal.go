@@ -46,17 +46,17 @@ func (s *Signal) Until(l Limit, ok func() bool) error {
 	}
 }
 
-// A Bell wakes one goroutine. A ring that nobody hears yet is kept, and
-// several of them count as one.
-type Bell chan struct{}
+// A Wakeup tells one goroutine that there is something to do. It stays pending
+// until that goroutine receives it, and several pending ones count as one.
+type Wakeup chan struct{}
 
-// NewBell returns a Bell that has not been rung.
-func NewBell() Bell { return make(Bell, 1) }
+// NewWakeup returns a Wakeup that is not pending.
+func NewWakeup() Wakeup { return make(Wakeup, 1) }
 
-// Ring never blocks.
-func (b Bell) Ring() {
+// Send never blocks.
+func (w Wakeup) Send() {
 	select {
-	case b <- struct{}{}:
+	case w <- struct{}{}:
 	default:
 	}
 }

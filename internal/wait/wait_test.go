@@ -71,13 +71,13 @@ func TestUntilMissesNoBroadcast(t *testing.T) {
 	})
 }
 
-func TestABellKeepsOneRing(t *testing.T) {
+func TestAWakeupIsKeptOnce(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		bell, start := wait.NewBell(), time.Now()
-		bell.Ring()
-		bell.Ring()
+		wakeup, start := wait.NewWakeup(), time.Now()
+		wakeup.Send()
+		wakeup.Send()
 		for _, want := range []time.Duration{0, time.Second} {
-			assert.True(t, wait.Sleep(t.Context(), time.Second, bell))
+			assert.True(t, wait.Sleep(t.Context(), time.Second, wakeup))
 			assert.Equal(t, want, time.Since(start))
 		}
 	})
