@@ -36,9 +36,7 @@ func (c *Cache) Get(ctx context.Context, key string) (value []byte, ok bool, err
 	if !ok {
 		return nil, false, nil
 	}
-	owned := make([]byte, len(value))
-	copy(owned, value)
-	return owned, true, nil
+	return wire.Copy(value), true, nil
 }
 
 // Set stores a value for ttl, or until it is evicted if ttl is 0. It returns
@@ -94,4 +92,26 @@ func (c *Cache) check(ttl time.Duration) error {
 		return fmt.Errorf("the TTL is negative (%v); 0 means no expiry", ttl)
 	}
 	return c.s.invalid
+}
+
+// Invalidate removes a cached query's response from every replica of this
+// service, which must be the one that answers it. An answer that is still being
+// computed is not stored. The guarantee is that of [Cache.Delete].
+func (s *Service) Invalidate(ctx context.Context, contentType, cacheKey string) error {
+	err := s.invalid
+	switch {
+	case contentType == "":
+		err = errNoContentType
+	case cacheKey == "":
+		err = errors.New("the cache key is empty")
+	case err == nil:
+		err = s.store.Delete(ctx, wire.Key{Space: contentType, Name: cacheKey})
+	}
+	if err == nil {
+		v := s.instance.Roster.View()
+		if others := v.Consumers(contentType); len(others) > 0 && !v.MayAnswer(s.Name, contentType) {
+			err = fmt.Errorf("service %q answers it and holds its responses, so invalidate them there", others[0].Members[0].Name)
+		}
+	}
+	return s.failure("invalidate", contentType, err)
 }

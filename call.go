@@ -6,9 +6,8 @@ import (
 	"fmt"
 	"iter"
 
-	"github.com/colonymq/colony/internal/outbox"
+	"github.com/colonymq/colony/internal/rpc"
 	"github.com/colonymq/colony/internal/wait"
-	"github.com/colonymq/colony/internal/wire"
 )
 
 // Call sends a request and returns the first response. The handler's context
@@ -26,31 +25,23 @@ func (s *Service) Call(ctx context.Context, m Message) (response Message, err er
 		ctx, end = s.beginSending(ctx, Calling, &m)
 		defer func() { end(err) }()
 	}
-	st, _, _, err := s.ask(ctx, &m, Calling)
+	st, err := s.call(ctx, &m, Calling)
 	if err != nil {
 		return Message{}, s.failure("call", m.ContentType, err)
 	}
-	defer st.close()
+	defer st.Close()
 
-	best := worthless
-	for {
-		var next Message
-		worth, more, err := st.next(ctx, &next)
-		switch {
-		case err != nil && response.Err != nil:
-			return response, s.failure("call", m.ContentType, fmt.Errorf("%w; and %w", err, response.Err))
-		case err != nil:
-			return Message{}, s.failure("call", m.ContentType, err)
-		case !more && best == worthless:
-			return Message{}, s.failure("call", m.ContentType, fmt.Errorf("%w: all have left", ErrResponderLost))
-		case !more:
-			return response, s.failure("call", m.ContentType, response.Err)
-		case worth == answer:
-			return next, nil
-		case worth > best:
-			response, best = next, worth
-		}
+	var best rpc.Response
+	if err = st.First(ctx, &best); err == nil || best.Err != nil {
+		response = s.response(&best, m.ContentType, m.MessageID)
 	}
+	switch {
+	case err == nil:
+		err = response.Err
+	case response.Err != nil:
+		err = fmt.Errorf("%w; and %w", err, response.Err)
+	}
+	return response, s.failure("call", m.ContentType, err)
 }
 
 // Gather sends a request and yields every response as it comes, each
@@ -72,20 +63,21 @@ func (s *Service) Gather(ctx context.Context, m Message) iter.Seq2[Message, erro
 			ctx, end = s.beginSending(ctx, Gathering, &m)
 			defer func() { end(failed) }()
 		}
-		st, _, _, err := s.ask(ctx, &m, Gathering)
+		st, err := s.call(ctx, &m, Gathering)
 		if err == nil {
-			defer st.close()
+			defer st.Close()
 		}
 		for err == nil {
-			var next Message
+			var next rpc.Response
 			var more bool
-			if _, more, err = st.next(ctx, &next); !more {
+			if more, err = st.Next(ctx, &next); !more {
 				break
 			}
-			if next.Err != nil {
-				failed = next.Err
+			response := s.response(&next, m.ContentType, m.MessageID)
+			if response.Err != nil {
+				failed = response.Err
 			}
-			if !yield(next, s.failure("gather", m.ContentType, next.Err)) {
+			if !yield(response, s.failure("gather", m.ContentType, response.Err)) {
 				return
 			}
 		}
@@ -96,38 +88,70 @@ func (s *Service) Gather(ctx context.Context, m Message) iter.Seq2[Message, erro
 	}
 }
 
-// ask opens a stream for the responses to m, and queues m as a request.
-func (s *Service) ask(ctx context.Context, m *Message, op Operation) (*stream, wait.Limit, *outbox.Batch, error) {
-	if err := m.checkRequest(op); err != nil {
-		return nil, wait.Limit{}, nil, err
+// Request sends a request and returns once an nsqd has accepted it. h reads the
+// responses on a goroutine of its own; its error is logged. The request is
+// published whether or not anyone listens yet, and does not expire.
+//
+// If all responders use Handle, the channel closes when they have finished. One
+// that uses Consume may answer any number of times, so then it closes after
+// Config.Timeout of silence. A responder's failure or loss arrives as a Message
+// with Err set.
+//
+// A response may itself be sent with Request, to carry on a conversation.
+func (s *Service) Request(m Message, h Handler) (err error) {
+	if h == nil {
+		return s.failure("request", m.ContentType, errNilHandler)
 	}
-	l, err := s.ready(ctx)
+	if s.observer != nil {
+		_, end := s.beginSending(context.Background(), Requesting, &m)
+		defer func() { end(err) }()
+	}
+	l, req, err := s.request(context.Background(), &m, Requesting)
 	if err != nil {
-		return nil, l, nil, err
+		return s.failure("request", m.ContentType, err)
 	}
-	e := s.envelope(m)
-	st, err := s.streams.open(m, e.ID, op == Requesting, l.Deadline)
+	st, batch, err := s.rpc.Request(l, &req)
+	if err == nil && batch != nil {
+		if err = m.outcome(batch.Wait(l)); err != nil {
+			st.Close()
+		}
+	}
 	if err != nil {
-		return nil, l, nil, err
+		return s.failure("request", m.ContentType, err)
 	}
-	e.Ask, e.CacheKey, e.CacheTTL = st.id, m.CacheKey, int64(m.CacheTTL)
-	var notice outbox.Notice
-	if op != Requesting {
-		e.Deadline, notice = wire.Nanos(l.Deadline), outbox.Notice{Waiter: &s.streams, Tag: st.id}
-	}
-	batch, err := s.send(l, m, &e, notice)
-	if err != nil {
-		st.close()
-	}
-	return st, l, batch, err
+	contentType, id := m.ContentType, m.MessageID
+	rpc.Read(st, func(r rpc.Response) Message { return s.response(&r, contentType, id) }, func(responses <-chan Message) {
+		if err := s.read(h, responses); err != nil {
+			s.log.Error("colony: a response handler failed", "content_type", contentType, "error", err)
+		}
+	})
+	return nil
 }
 
-func (m *Message) checkRequest(op Operation) error {
+func (s *Service) call(ctx context.Context, m *Message, op Operation) (*rpc.Stream, error) {
+	l, req, err := s.request(ctx, m, op)
+	if err != nil {
+		return nil, err
+	}
+	return s.rpc.Call(l, &req)
+}
+
+// request checks m and gives it its ID. It returns m as a request, once the
+// service can send one.
+func (s *Service) request(ctx context.Context, m *Message, op Operation) (l wait.Limit, req rpc.Request, err error) {
 	switch {
 	case m.CacheKey != "" && op == Gathering:
-		return errors.New("CacheKey does not work with Gather, since the cache holds one response; use Call or Request")
+		err = errors.New("CacheKey does not work with Gather, since the cache holds one response; use Call or Request")
 	case m.CacheKey != "" && m.CacheTTL <= 0:
-		return fmt.Errorf("CacheKey needs a positive CacheTTL, not %v", m.CacheTTL)
+		err = fmt.Errorf("CacheKey needs a positive CacheTTL, not %v", m.CacheTTL)
+	default:
+		err = m.check()
 	}
-	return m.check()
+	if err != nil {
+		return l, req, err
+	}
+	l, err = s.ready(ctx)
+	req.Envelope, req.To, req.Answers = s.envelope(m), m.address(), m.answers
+	req.CacheKey, req.CacheTTL, m.MessageID = m.CacheKey, int64(m.CacheTTL), req.ID
+	return l, req, err
 }

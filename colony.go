@@ -77,7 +77,7 @@ func Open(ctx context.Context, c Config) (*Service, error) {
 		return nil, fmt.Errorf("colony: open: %w", s.invalid)
 	}
 	l := s.timeout.Limit(ctx, time.Now())
-	if err := s.roster.Join(l); err != nil {
+	if err := s.instance.Roster.Join(l); err != nil {
 		over, cancel := context.WithCancel(ctx)
 		cancel()
 		_ = s.Shutdown(over) // there is nothing to drain

@@ -7,16 +7,19 @@ import (
 	"runtime/debug"
 
 	"github.com/colonymq/colony/internal/broker"
+	"github.com/colonymq/colony/internal/delivery"
+	"github.com/colonymq/colony/internal/outbox"
+	"github.com/colonymq/colony/internal/rpc"
 )
 
 // Errors that methods wrap. Test for them with errors.Is.
 var (
 	// ErrNoResponders means that no live instance would get the message. It was
 	// not published, so nothing ran.
-	ErrNoResponders = errors.New("no live instance handles it")
+	ErrNoResponders = outbox.ErrNoResponders
 	// ErrResponderLost means that a responder died or left, or that some of its
 	// responses were lost. It may have done the work.
-	ErrResponderLost = errors.New("responder lost")
+	ErrResponderLost = rpc.ErrResponderLost
 	// ErrTooLarge means that a message or response exceeds nsqd's
 	// --max-msg-size, or that a value cannot fit in the cache.
 	ErrTooLarge = broker.ErrTooLarge
@@ -27,8 +30,6 @@ var (
 var (
 	errNoContentType = errors.New("the content type is empty")
 	errNilHandler    = errors.New("the handler is nil")
-	// errExited stands in for the result of a handler that calls runtime.Goexit.
-	errExited = errors.New("the handler's goroutine exited")
 )
 
 // The codes that colony itself gives to an Error.
@@ -59,15 +60,15 @@ func (e *Error) Is(target error) bool {
 	return target == ErrTooLarge && e != nil && e.Code == codeTooLarge
 }
 
-// remote returns the form in which an error crosses the wire.
-func remote(err error) *Error {
+// failureOf returns the form in which an error crosses the wire.
+func failureOf(err error) *rpc.Failure {
 	if e, ok := errors.AsType[*Error](err); ok && e != nil {
-		return e
+		return &rpc.Failure{Code: e.Code, Text: e.Text}
 	}
 	if errors.Is(err, ErrTooLarge) {
-		return &Error{codeTooLarge, err.Error()}
+		return &rpc.Failure{Code: codeTooLarge, Text: err.Error()}
 	}
-	return &Error{Text: fmt.Sprint(err)} // fmt survives an Error method that panics
+	return &rpc.Failure{Text: fmt.Sprint(err)} // fmt survives an Error method that panics
 }
 
 // Permanent marks a handler's error as one that a retry cannot cure: the event
@@ -76,14 +77,8 @@ func Permanent(err error) error {
 	if err == nil {
 		return nil
 	}
-	return permanentError{err}
+	return delivery.Permanent{Err: err}
 }
-
-type permanentError struct{ error }
-
-func (e permanentError) Unwrap() error { return e.error }
-
-func isPermanent(err error) bool { return errors.As(err, new(permanentError)) }
 
 // recovered, when deferred, turns a panic in users' code into an error.
 func (s *Service) recovered(err *error) {
@@ -100,7 +95,7 @@ func (s *Service) failure(verb, subject string, err error) error {
 		return nil
 	}
 	if err == context.DeadlineExceeded && s.invalid == nil { //nolint:errorlint // a wrapped one has its reason already
-		if cause := s.roster.Err(); cause != nil {
+		if cause := s.instance.Roster.Err(); cause != nil {
 			err = fmt.Errorf("%w: %w", err, cause)
 		}
 	}

@@ -1,14 +1,15 @@
 package colony
 
 import (
+	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"time"
 
-	"github.com/colonymq/colony/internal/intake"
-	"github.com/colonymq/colony/internal/outbox"
-	"github.com/colonymq/colony/internal/wait"
-	"github.com/colonymq/colony/internal/wire"
+	"github.com/colonymq/colony/internal/delivery"
+	"github.com/colonymq/colony/internal/names"
+	"github.com/colonymq/colony/internal/rpc"
 )
 
 // A Func handles one message. Middleware is a func(Func) Func.
@@ -26,45 +27,40 @@ type Handler func(<-chan Message) error
 // An Option adjusts one subscription.
 type Option func(*options)
 
-type options struct {
-	broadcast   bool
-	concurrency int
-	attempts    int
-	base        time.Duration
-}
+type options = delivery.Options
 
 // Broadcast gives each message to every live replica, instead of one. Nothing is
 // kept for a replica that is down, except that a topic without any subscriber
 // keeps its messages for the next. If a replica falls so far behind that nsqd
 // drops messages, that is logged and counted.
-func Broadcast() Option { return func(o *options) { o.broadcast = true } }
+func Broadcast() Option { return func(o *options) { o.Broadcast = true } }
 
 // Concurrency sets how many messages Handle runs at once. The default is 64.
 // Consume always has one reader.
-func Concurrency(n int) Option { return func(o *options) { o.concurrency = n } }
+func Concurrency(n int) Option { return func(o *options) { o.Concurrency = n } }
 
 // Retry sets how often a failing event runs in all before it becomes a dead
 // letter, and the delay before its second attempt. The delay doubles each time,
 // up to five minutes or base if that is more, and up to a quarter is added at
 // random. The default is 10 attempts from 1 s.
 func Retry(attempts int, base time.Duration) Option {
-	return func(o *options) { o.attempts, o.base = attempts, base }
+	return func(o *options) { o.Attempts, o.Backoff = attempts, base }
 }
 
 func newOptions(opts []Option) (options, error) {
-	o := options{concurrency: 64, attempts: 10, base: time.Second}
+	o := options{Concurrency: 64, Attempts: 10, Backoff: time.Second}
 	for _, opt := range opts {
 		if opt != nil {
 			opt(&o)
 		}
 	}
 	switch {
-	case o.concurrency < 1:
-		return o, fmt.Errorf("option Concurrency needs at least 1, not %d", o.concurrency)
-	case o.attempts < 1:
-		return o, fmt.Errorf("option Retry needs at least 1 attempt, not %d", o.attempts)
-	case o.base < 0:
-		return o, fmt.Errorf("option Retry has a negative delay (%v)", o.base)
+	case o.Concurrency < 1:
+		return o, fmt.Errorf("option Concurrency needs at least 1, not %d", o.Concurrency)
+	case o.Attempts < 1:
+		return o, fmt.Errorf("option Retry needs at least 1 attempt, not %d", o.Attempts)
+	case o.Backoff < 0:
+		return o, fmt.Errorf("option Retry has a negative delay (%v)", o.Backoff)
 	}
 	return o, nil
 }
@@ -88,91 +84,109 @@ func (s *Service) Handle(contentType string, f Func, opts ...Option) error {
 	if f == nil {
 		return s.failure("handle", contentType, errNilHandler)
 	}
-	_, err := s.subscribe(contentType, opts, f, nil)
+	run := func(ctx context.Context, d *delivery.Delivery, asked *rpc.Responder) (reply []byte, err error) {
+		m := s.received(d, asked)
+		if s.observer != nil {
+			var end func(error)
+			ctx, m.Header, end = s.observer.Begin(ctx, Activity{s.Name, Handling, m})
+			defer func() { end(err) }()
+		}
+		defer s.recovered(&err)
+		return f(ctx, m)
+	}
+	_, err := s.subscribe(contentType, opts, delivery.Handler{
+		Request: s.rpc.Func(run),
+		Event: delivery.EventFunc(func(ctx context.Context, d *delivery.Delivery) error {
+			_, err := run(ctx, d, nil)
+			return err
+		}),
+	})
 	return s.failure("handle", contentType, err)
 }
 
-// handle runs the Func for one message, and settles its job.
-func (sub *subscription) handle(job intake.Job, m *Message, req *request) {
-	ctx := sub.ctx
-	if req != nil {
-		ctx = &req.ctx
+// Consume gives h the messages of a content type on a channel, and returns h's
+// error, which it also logs. After that it may be called again. The channel
+// closes at Shutdown, so h should range over it. Delivery is as for
+// [Service.Handle], and so are the options.
+//
+// A message is finished when h comes back for the next one, or returns nil. If
+// h returns an error or panics, or the process dies first, the message that it
+// had is retried. This holds for one sequential reader; parallel work belongs
+// in Handle. When no next message comes, the last is finished shortly before
+// nsqd's --max-msg-timeout (15 minutes).
+//
+// To answer a request, h publishes any number of [Service.NewResponse] messages,
+// at any time.
+func (s *Service) Consume(contentType string, h Handler, opts ...Option) error {
+	if h == nil {
+		return s.failure("consume", contentType, errNilHandler)
 	}
-	payload, err := []byte(nil), errExited
-	defer func() { sub.settle(job, req, payload, err) }()
-	payload, err = sub.call(ctx, m)
+	channel := delivery.NewChannel[Message]()
+	offer := func(d *delivery.Delivery, asked *rpc.Responder) bool {
+		m, end := s.received(d, asked), func(error) {}
+		if s.observer != nil {
+			_, m.Header, end = s.observer.Begin(d.Job.Context(), Activity{s.Name, Consuming, m})
+		}
+		if !channel.Offer(d, &m) {
+			end(errors.New("the handler did not take the message in time"))
+			return false
+		}
+		end(nil)
+		return true
+	}
+	sub, err := s.subscribe(contentType, opts, delivery.Handler{
+		Reader: channel, Request: s.rpc.Offer(offer), Event: func(d *delivery.Delivery) { offer(d, nil) },
+	})
+	if err != nil {
+		return s.failure("consume", contentType, err)
+	}
+
+	err = delivery.ErrExited
+	defer func() {
+		channel.Returned(err)
+		sub.Close()
+	}()
+	if err = s.read(h, channel.C); err != nil {
+		s.log.Error("colony: a Consume handler failed", "content_type", contentType, "error", err)
+	}
+	return err
 }
 
-func (sub *subscription) settle(job intake.Job, req *request, payload []byte, err error) {
-	if req != nil {
-		req.ctx.finish()
-	}
-	cancelled := sub.ctx.Err() != nil
-	if cancelled {
-		sub.interrupted.Store(true)
-	}
-	switch {
-	case !job.Claim(): // Shutdown has handed it back
-	case err != nil && cancelled:
-		sub.handBack(job.Parcel, job.Alone(), 1) // the failure is our doing
-	case req != nil && err != nil:
-		sub.respond(job, req, failed(err))
-	case req != nil:
-		sub.respond(job, req, &wire.Envelope{Step: wire.Last, Payload: payload})
-	case err != nil:
-		sub.retry(job, err)
-	default:
-		job.Release(1, true)
-	}
-	if req != nil {
-		req.end(nil)
-	}
-}
-
-func (sub *subscription) call(ctx context.Context, m *Message) (reply []byte, err error) {
-	s := sub.s
-	if s.observer != nil {
-		var end func(error)
-		ctx, m.Header, end = s.observer.Begin(ctx, s.activity(Handling, *m))
-		defer func() { end(err) }()
-	}
+func (s *Service) read(h Handler, messages <-chan Message) (err error) {
 	defer s.recovered(&err)
-	return sub.f(ctx, *m)
+	return h(messages)
 }
 
-// respond ends a request's stream. The claimed job is released when nsqd has
-// the response, so a crash before that runs the request again.
-func (sub *subscription) respond(job intake.Job, req *request, e *wire.Envelope) {
-	now := sub.s.clock.Now()
-	e.Time = now.UnixNano()
-	if req.expires != 0 && e.Time >= req.expires {
-		req.end(e) // the caller has its own error by now
-		job.Release(1, true)
-		return
+func (s *Service) subscribe(contentType string, opts []Option, h delivery.Handler) (sub *delivery.Subscription, err error) {
+	o, err := newOptions(opts)
+	if err = cmp.Or(s.invalid, err); err != nil {
+		return nil, err
 	}
-	l, notice := sub.s.timeout.Limit(sub.ctx, now), outbox.Notice{Waiter: (*answered)(job.Parcel)}
-	batch, err := req.send(l, e, notice)
-	if err != nil && e.Step != wire.Done {
-		batch, err = sub.sendFailure(l, req, err, notice)
+	if contentType == "" {
+		return nil, errNoContentType
 	}
-	if batch == nil || err != nil {
-		job.Release(1, true)
+	l, err := s.ready(s.accepting)
+	if err == nil {
+		sub, err = s.delivery.Subscribe(l, contentType, o, h)
 	}
+	if err != nil && s.stopping.Load() {
+		return nil, ErrClosed
+	}
+	return sub, err
 }
 
-// sendFailure tells the caller why it does not get the response itself.
-func (sub *subscription) sendFailure(l wait.Limit, req *request, err error, n outbox.Notice) (*outbox.Batch, error) {
-	e := failed(fmt.Errorf("response: %w", err))
-	e.Time = time.Now().UnixNano()
-	return req.send(l, e, n)
-}
+// The keys that a dead letter has in its Header, beside those of the message.
+const (
+	// HeaderReason holds the last error, cut to 4 KiB or to what nsqd has room for.
+	HeaderReason = "Colony-Reason"
+	// HeaderAttempts holds the number of attempts, in decimal.
+	HeaderAttempts = "Colony-Attempts"
+)
 
-func failed(err error) *wire.Envelope {
-	e := remote(err)
-	return &wire.Envelope{Step: wire.Failed, Code: e.Code, Text: e.Text}
-}
-
-// answered releases a request once its response is published, or cannot be.
-type answered intake.Parcel
-
-func (p *answered) Published(uint64, error) { (*intake.Parcel)(p).Release(1, true) }
+// DeadLetters returns the content type under which the messages of a content
+// type wait that a service has given up on. Read it with Handle or Consume, from
+// any service; all readers share one queue. Each message has its payload,
+// sender, ID, time and header, plus [HeaderReason] and [HeaderAttempts]. Nothing
+// removes a dead letter but reading it. To replay one, publish it with the
+// original ContentType, and with ToName set to the service.
+func DeadLetters(service, contentType string) string { return names.DeadLetters(service, contentType) }

@@ -1,11 +1,16 @@
 package colony
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
+	"strconv"
 	"time"
 
+	"github.com/colonymq/colony/internal/delivery"
 	"github.com/colonymq/colony/internal/names"
+	"github.com/colonymq/colony/internal/outbox"
+	"github.com/colonymq/colony/internal/rpc"
 	"github.com/colonymq/colony/internal/wire"
 )
 
@@ -51,16 +56,16 @@ type Message struct {
 	// Err says, on a response, why the responder failed or that it was lost.
 	Err error
 
-	asked   *reply // of a received request: where its responses go
-	answers *reply // of a message made by NewResponse
+	asked   *rpc.Responder // of a received request: where its responses go
+	answers *rpc.Responder // of a message made by NewResponse
 }
 
 // NewMessage returns a message from this instance, with a new MessageID.
 func (s *Service) NewMessage(contentType string, payload []byte) Message {
 	return Message{
 		FromName: s.Name, FromID: s.ID,
-		Payload: payload, Time: s.clock.Now(), ContentType: contentType, MessageID: s.labels.newID(),
-		Topic: s.labels.topic(contentType), ResponseTopic: s.labels.inbox,
+		Payload: payload, Time: time.Now(), ContentType: contentType, MessageID: s.ids.Next(),
+		Topic: s.topics.Topic(contentType), ResponseTopic: s.inbox,
 	}
 }
 
@@ -70,12 +75,12 @@ func (s *Service) NewMessage(contentType string, payload []byte) Message {
 func (s *Service) NewResponse(m Message, contentType string, payload []byte) Message {
 	answers := m.asked
 	if answers == nil {
-		answers = new(reply)
+		answers = new(rpc.Responder)
 	}
 	return Message{
 		FromName: s.Name, FromID: s.ID,
-		Payload: payload, Time: s.clock.Now(), ContentType: contentType, MessageID: m.MessageID,
-		Topic: m.ResponseTopic, ResponseTopic: s.labels.inbox,
+		Payload: payload, Time: time.Now(), ContentType: contentType, MessageID: m.MessageID,
+		Topic: m.ResponseTopic, ResponseTopic: s.inbox,
 		answers: answers,
 	}
 }
@@ -97,23 +102,52 @@ func (m *Message) check() error {
 
 // envelope returns what travels of a message, with ID and time filled in.
 func (s *Service) envelope(m *Message) wire.Envelope {
-	e := wire.Envelope{ID: m.MessageID, Time: wire.Nanos(m.Time), Header: m.Header, Payload: m.Payload}
+	e := wire.Envelope{ID: m.MessageID, Time: wire.Nanos(m.Time), NotBefore: wire.Nanos(m.NotBefore), Header: m.Header, Payload: m.Payload}
 	if e.ID == "" {
-		e.ID = s.labels.newID()
+		e.ID = s.ids.Next()
 	}
 	if e.Time == 0 {
-		e.Time = s.clock.Now().UnixNano()
-	}
-	if !m.NotBefore.IsZero() {
-		e.NotBefore = wire.Nanos(m.NotBefore)
+		e.Time = time.Now().UnixNano()
 	}
 	return e
 }
 
-// own returns a copy of a payload. A retry needs the original, and a payload
-// that is kept must not keep its whole bundle alive.
-func own(payload []byte) []byte {
-	owned := make([]byte, len(payload))
-	copy(owned, payload)
-	return owned
+func (m *Message) address() outbox.Address {
+	return outbox.Address{ContentType: m.ContentType, Service: m.ToName, ID: m.ToID}
+}
+
+// received returns the message of a delivery. asked is nil for an event.
+func (s *Service) received(d *delivery.Delivery, asked *rpc.Responder) Message {
+	m := Message{
+		FromName: d.From.Name, FromID: d.From.ID, Payload: wire.Copy(d.Payload), Time: wire.Time(d.Time), Header: d.Header,
+		ContentType: d.ContentType, MessageID: d.ID, Topic: d.Topic, ResponseTopic: d.From.Inbox, Attempt: d.Attempt,
+		NotBefore: wire.Time(d.NotBefore), CacheKey: d.CacheKey, CacheTTL: time.Duration(d.CacheTTL), asked: asked,
+	}
+	if d.Scope != wire.ToAll {
+		m.ToName = s.Name
+	}
+	if d.Scope == wire.ToInstance {
+		m.ToID = s.ID
+	}
+	if d.Reason != "" {
+		if m.Header == nil {
+			m.Header = map[string]string{}
+		}
+		m.Header[HeaderReason], m.Header[HeaderAttempts] = d.Reason, strconv.Itoa(d.Failures)
+	}
+	return m
+}
+
+// response returns the message of a response to the request with the given
+// content type and ID.
+func (s *Service) response(r *rpc.Response, contentType, id string) Message {
+	m := Message{
+		FromName: r.From.Name, FromID: r.From.ID, Payload: r.Payload, Time: wire.Time(r.Time), Header: r.Header,
+		ContentType: cmp.Or(r.ContentType, contentType), MessageID: cmp.Or(r.MessageID, id), Attempt: 1,
+		Topic: s.inbox, ResponseTopic: r.From.Inbox, CacheHit: r.CacheHit, Err: r.Err, asked: r.Asked,
+	}
+	if f, ok := errors.AsType[*rpc.Failure](r.Err); ok {
+		m.Err = fmt.Errorf("%s: %w", names.Describe(m.FromName, m.FromID), &Error{f.Code, f.Text})
+	}
+	return m
 }

@@ -49,14 +49,12 @@ const (
 	CacheMisses  Counter = "cache_misses"
 )
 
-func (s *Service) activity(op Operation, m Message) Activity { return Activity{s.Name, op, m} }
-
 // beginSending is Begin for an outgoing message, which first gets its ID.
 func (s *Service) beginSending(ctx context.Context, op Operation, m *Message) (next context.Context, end func(error)) {
 	if m.MessageID == "" {
-		m.MessageID = s.labels.newID()
+		m.MessageID = s.ids.Next()
 	}
-	next, m.Header, end = s.observer.Begin(ctx, s.activity(op, *m))
+	next, m.Header, end = s.observer.Begin(ctx, Activity{s.Name, op, *m})
 	return next, end
 }
 
@@ -64,6 +62,11 @@ func (s *Service) count(c Counter, contentType string, n int) {
 	if s.observer != nil {
 		s.observer.Count(s.Name, c, contentType, n)
 	}
+}
+
+// counter returns count for one counter.
+func (s *Service) counter(c Counter) func(contentType string, n int) {
+	return func(contentType string, n int) { s.count(c, contentType, n) }
 }
 
 func (s *Service) countLookup(contentType string, hit bool) {

@@ -52,8 +52,7 @@ func (s *Service) publish(ctx context.Context, ms []Message) error {
 	}
 	sent := make([]pending, 0, 4)
 	for i := range ms {
-		e := s.envelope(&ms[i])
-		batch, err := s.send(l, &ms[i], &e, outbox.Notice{})
+		batch, err := s.send(l, &ms[i])
 		if err != nil {
 			return s.failure("publish", ms[i].ContentType, err)
 		}
@@ -69,35 +68,19 @@ func (s *Service) publish(ctx context.Context, ms []Message) error {
 	return nil
 }
 
-// send queues the envelope of a message. The batch is nil for a response that
+// send queues an event or a response. The batch is nil for a response that
 // nobody wants.
-func (s *Service) send(l wait.Limit, m *Message, e *wire.Envelope, n outbox.Notice) (*outbox.Batch, error) {
+func (s *Service) send(l wait.Limit, m *Message) (*outbox.Batch, error) {
+	e := s.envelope(m)
 	if m.answers != nil {
 		e.ContentType = m.ContentType
-		return m.answers.send(l, e, n)
+		return m.answers.Send(l, &e, nil)
 	}
-	dest := outbox.Dest{ContentType: m.ContentType, Service: m.ToName}
-	if m.ToID != "" {
-		to, _, err := m.addressee(s.roster.View())
-		if err != nil {
-			return nil, err
-		}
-		dest.Instance = to.Token
+	dest, err := m.address().Resolve(s.instance.Roster.View())
+	if err != nil {
+		return nil, err
 	}
-	return s.outbox.Add(l, dest, e, n)
-}
-
-// addressee returns the instance that a direct message is for.
-func (m *Message) addressee(v *roster.View) (*roster.Member, wire.Sub, error) {
-	to := v.Instance(m.ToName, m.ToID)
-	if to == nil {
-		return nil, wire.Sub{}, fmt.Errorf("%w: %q has no instance %q", ErrNoResponders, m.ToName, m.ToID)
-	}
-	sub, ok := to.Sub(m.ContentType)
-	if !ok {
-		return nil, sub, fmt.Errorf("%w: instance %q of %q has no handler for it", ErrNoResponders, m.ToID, m.ToName)
-	}
-	return to, sub, nil
+	return s.instance.Outbox.Add(l, dest, &e, nil)
 }
 
 // outcome translates the result of a message's batch for its sender.
@@ -138,7 +121,7 @@ func (s *Service) publishBare(ctx context.Context, contentType string, payloads 
 	batches := make([]*outbox.Batch, len(payloads))
 	for i, payload := range payloads {
 		body := append([]byte(nil), payload...) // the outbox may hold it after ctx has ended
-		if batches[i], err = s.outbox.AddWhole(l, outbox.Dest{ContentType: contentType}, body); err != nil {
+		if batches[i], err = s.instance.Outbox.AddWhole(l, outbox.Dest{ContentType: contentType}, body); err != nil {
 			return err
 		}
 	}

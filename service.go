@@ -3,22 +3,21 @@ package colony
 import (
 	"cmp"
 	"context"
-	"encoding/binary"
 	"errors"
 	"fmt"
 	"log/slog"
 	"slices"
-	"sync"
 	"sync/atomic"
 	"time"
 
-	"github.com/google/uuid"
+	"github.com/nsqio/go-nsq"
 
 	"github.com/colonymq/colony/internal/broker"
+	"github.com/colonymq/colony/internal/delivery"
+	"github.com/colonymq/colony/internal/instance"
 	"github.com/colonymq/colony/internal/names"
-	"github.com/colonymq/colony/internal/outbox"
 	"github.com/colonymq/colony/internal/replica"
-	"github.com/colonymq/colony/internal/roster"
+	"github.com/colonymq/colony/internal/rpc"
 	"github.com/colonymq/colony/internal/wait"
 	"github.com/colonymq/colony/internal/wire"
 )
@@ -29,52 +28,39 @@ type Service struct {
 	// Name and ID are for reading only.
 	Name, ID string
 
-	invalid  error  // what is wrong with the Config; if set, nothing runs
-	token    uint64 // tells this instance from any other with its name and ID
-	space    names.Space
+	invalid  error // what is wrong with the Config; if set, nothing runs
 	timeout  wait.Timeout
-	clock    wait.Clock
 	log      *slog.Logger
 	observer Observer
-	labels   labels
+	inbox    string // the response topic
+	topics   names.TopicCache
+	ids      instance.MessageIDs
 
-	cluster    *broker.Cluster
-	roster     *roster.Roster
-	outbox     *outbox.Outbox
-	store      *replica.Store
-	inbox      *broker.Subscription
-	streams    streams
-	pauses     sync.Map      // correlation ID → *pause, for responders that wait for credit
-	serial     atomic.Uint64 // numbers pauses and multicast channels
-	deferredAt atomic.Int64  // when a direct message last went back to the inbox
-	readers    wait.Group    // the handlers of Request
+	instance *instance.Instance // the connections, the roster, the outbox and the inbox
+	delivery *delivery.Engine   // the subscriptions
+	rpc      *rpc.Endpoint      // requests and responses
+	store    *replica.Store     // the cache
 
 	accepting     context.Context // ends when Shutdown starts
 	stopAccepting context.CancelFunc
-	working       context.Context // ends when Shutdown has drained, or run out of time
-	stopWorking   context.CancelFunc
-	closed        chan struct{}
-
-	mu   sync.RWMutex
-	subs map[string]*subscription // by content type
+	stopping      atomic.Bool   // Shutdown has been called
+	drained       atomic.Bool   // the handlers have finished, or have run out of time
+	closed        chan struct{} // closed when Shutdown has finished
 }
 
 // start wires the parts of a service together.
 func start(c Config) *Service {
-	random := uuid.New()
+	self := instance.Identify(c.Namespace, c.Name, c.ID)
 	s := &Service{
-		Name:     c.Name,
-		token:    binary.BigEndian.Uint64(random[:8]) ^ binary.BigEndian.Uint64(random[8:]),
-		space:    names.Space(c.Namespace),
+		Name: self.Name, ID: self.ID,
 		timeout:  wait.Timeout{Duration: cmp.Or(c.Timeout, 30*time.Second)},
+		log:      cmp.Or(c.Logger, slog.Default()).With("service", self.Name, "id", self.ID),
 		observer: c.Observer,
+		inbox:    names.Inbox(self.Token),
+		topics:   names.TopicCache{Space: self.Space},
+		ids:      instance.MessageIDs{Token: self.Token},
 		closed:   make(chan struct{}),
-		subs:     map[string]*subscription{},
 	}
-	s.ID = cmp.Or(c.ID, random.String()[:8])
-	s.log = cmp.Or(c.Logger, slog.Default()).With("service", s.Name, "id", s.ID)
-	s.labels.init(s.space, s.token)
-
 	switch {
 	case c.Name == "":
 		s.invalid = errors.New("the service name is empty")
@@ -83,7 +69,7 @@ func start(c Config) *Service {
 	case c.CacheBytes < 0:
 		s.invalid = fmt.Errorf("Config.CacheBytes is negative (%d)", c.CacheBytes)
 	default:
-		s.cluster, s.invalid = broker.New(broker.Config{
+		s.instance, s.invalid = instance.New(self, broker.Config{
 			Lookupd: c.Lookupd, NSQD: c.NSQD, TLS: c.TLS, AuthSecret: c.AuthSecret, Dial: c.Dial,
 			Logger: s.log, ClientID: s.Name + "/" + s.ID,
 		})
@@ -92,20 +78,20 @@ func start(c Config) *Service {
 		return s
 	}
 
+	in := s.instance
 	s.accepting, s.stopAccepting = context.WithCancel(context.Background())
-	s.working, s.stopWorking = context.WithCancel(context.Background())
-	s.roster = roster.New(roster.Config{
-		Cluster: s.cluster, Space: s.space, Token: s.token, Name: s.Name, ID: s.ID, Logger: s.log,
-		CacheUsed: func() { s.store.Start() }, ClusterSizeHeard: func(n int) { s.store.HeardOf(n) },
-	})
-	s.outbox = outbox.New(s.cluster, s.roster, s.space, wire.Header{Token: s.token, Name: s.Name, ID: s.ID})
 	s.store = replica.New(replica.Config{
-		Cluster: s.cluster, Roster: s.roster, Topic: s.space.Cache(s.Name), Token: s.token, Name: s.Name,
+		Cluster: in.Cluster, Roster: in.Roster, Topic: self.Space.Cache(s.Name), Token: self.Token, Name: s.Name,
 		MaxBytes: cmp.Or(c.CacheBytes, 64<<20), Timeout: &s.timeout, Logger: s.log,
 	})
-	s.openInbox()
-	s.streams.start(s)
-	s.cluster.Start()
+	s.delivery = delivery.New(delivery.Config{
+		Self: self, Broker: in.Cluster, Roster: in.Roster, Outbox: in.Outbox, Timeout: s.timeout.Duration, Logger: s.log,
+		Retried: s.counter(Retried), DeadLettered: s.counter(DeadLettered), Dropped: s.counter(Dropped),
+	})
+	s.rpc = rpc.New(rpc.Config{
+		Outbox: in.Outbox, Roster: in.Roster, Cache: s.store, Timeout: &s.timeout, FailureOf: failureOf, LookedUp: s.countLookup,
+	})
+	in.Start(instance.Receivers{Replies: s.rpc.Receive, Direct: s.delivery.ReceiveDirect, Cache: s.store})
 	return s
 }
 
@@ -114,12 +100,12 @@ func (s *Service) ready(ctx context.Context) (wait.Limit, error) {
 	if err := cmp.Or(s.invalid, ctx.Err()); err != nil {
 		return wait.Limit{}, err
 	}
-	if s.working.Err() != nil {
+	if s.drained.Load() {
 		return wait.Limit{}, ErrClosed
 	}
-	now := s.clock.Now()
+	now := time.Now()
 	l := s.timeout.Limit(ctx, now)
-	return l, s.roster.Await(l, now)
+	return l, s.instance.Roster.Await(l, now)
 }
 
 // Announce says that this instance produces a content type: it creates the
@@ -137,10 +123,10 @@ func (s *Service) announce(contentType string) error {
 	if err != nil {
 		return err
 	}
-	if err := s.cluster.Create(l, s.labels.topic(contentType)); err != nil {
+	if err := s.instance.Cluster.Create(l, s.topics.Topic(contentType)); err != nil {
 		return err
 	}
-	return s.roster.Update(s.working, func(p *wire.Profile) {
+	return s.instance.Roster.Update(context.Background(), func(p *wire.Profile) {
 		if !slices.Contains(p.Announces, contentType) {
 			p.Announces = append(p.Announces, contentType)
 		}
@@ -158,11 +144,11 @@ type Member struct {
 // sorted by name and ID. An instance that was killed stays for up to 3 s. While
 // NSQ is out of reach, it returns what was last known.
 func (s *Service) Members() []Member {
-	if s.invalid != nil || s.working.Err() != nil {
+	if s.invalid != nil || s.drained.Load() {
 		return nil
 	}
 	var members []Member
-	for _, m := range s.roster.View().Members {
+	for _, m := range s.instance.Roster.View().Members {
 		member := Member{Name: m.Name, ID: m.ID, Announces: slices.Sorted(slices.Values(m.Announces))}
 		for _, sub := range m.Subs {
 			member.Consumes = append(member.Consumes, sub.ContentType)
@@ -178,21 +164,78 @@ func (s *Service) Members() []Member {
 // Otherwise it returns the reason. It never waits, and suits a readiness probe.
 func (s *Service) Health() error {
 	err := s.invalid
-	if err == nil {
-		err = s.roster.Err()
-		s.mu.RLock()
-		for _, sub := range s.subs {
-			for _, feed := range sub.feeds {
-				err = cmp.Or(err, feed.Err())
-			}
-		}
-		s.mu.RUnlock()
-		if s.accepting.Err() != nil {
-			err = ErrClosed
-		}
+	switch {
+	case err != nil:
+	case s.stopping.Load():
+		err = ErrClosed
+	default:
+		err = cmp.Or(s.instance.Roster.Err(), s.delivery.Err())
 	}
 	if err != nil {
 		return fmt.Errorf("colony: %w", err)
 	}
 	return nil
+}
+
+// HandleMessage takes one NSQ message from this instance's response topic, and
+// passes on the responses or direct messages in it. The service calls it for
+// all that arrives there; programs need not. Like any nsq.Handler it returns
+// nil if the message may be finished. It never waits.
+func (s *Service) HandleMessage(m *nsq.Message) error {
+	err := s.invalid
+	if err == nil {
+		err = s.instance.Dispatch(m)
+	}
+	return s.failure("receive on", s.inbox, err)
+}
+
+// Shutdown stops the instance without losing a message. It tells the others
+// that it is leaving, stops taking messages and hands back those that have not
+// started. Running handlers, and messages that only this instance can handle,
+// get until ctx ends (or Config.Timeout, if that has no deadline); they can
+// still respond, publish, call and use the cache. The channels of Consume and
+// Request are closed.
+//
+// If time runs out, the handlers' context is cancelled, their unicast messages
+// go to other replicas, and Shutdown returns ctx's error within 250 ms. After
+// it, methods return [ErrClosed]. A second Shutdown waits for the first.
+func (s *Service) Shutdown(ctx context.Context) error {
+	if s.invalid != nil {
+		return nil
+	}
+	l := s.timeout.Limit(ctx, time.Now())
+	var err error
+	select {
+	case <-s.closed:
+	default:
+		if s.stopping.Swap(true) {
+			err = l.For(s.closed)
+		} else {
+			err = s.shutdown(ctx, l)
+		}
+	}
+	if err != nil {
+		return fmt.Errorf("colony: shutdown: handlers were still running: %w", err)
+	}
+	return nil
+}
+
+// shutdown stops the parts in order. Each may still use those that stop later.
+func (s *Service) shutdown(ctx context.Context, l wait.Limit) error {
+	defer close(s.closed)
+	ctx, cancel := context.WithDeadline(ctx, l.Deadline)
+	defer cancel()
+	late, cancelLate := wait.Overtime(ctx)
+	defer cancelLate()
+
+	s.stopAccepting()
+	s.instance.Leave(l, s.delivery.StopAccepting())
+	err := s.delivery.Drain(ctx, late)
+	if s.rpc.Close(wait.On(late)) != nil {
+		err = ctx.Err()
+	}
+	s.drained.Store(true)
+	s.store.Close(wait.On(ctx), wait.On(late))
+	s.instance.Close(late)
+	return err
 }

@@ -6,19 +6,17 @@ package ops
 import (
 	"context"
 	"fmt"
-	"math/rand/v2"
-	"strconv"
 	"sync"
 	"time"
 
 	"github.com/nsqio/go-nsq"
 
 	"github.com/colonymq/colony/internal/broker"
+	"github.com/colonymq/colony/internal/instance"
 	"github.com/colonymq/colony/internal/names"
 	"github.com/colonymq/colony/internal/outbox"
 	"github.com/colonymq/colony/internal/roster"
 	"github.com/colonymq/colony/internal/wait"
-	"github.com/colonymq/colony/internal/wire"
 )
 
 // Name is the service name of the command line's own instances. Reports leave
@@ -39,10 +37,10 @@ type Client struct {
 	token   uint64
 	timeout time.Duration
 
-	cluster *broker.Cluster
-	roster  *roster.Roster
-	outbox  *outbox.Outbox
-	inbox   *broker.Subscription
+	instance *instance.Instance
+	cluster  *broker.Cluster
+	roster   *roster.Roster
+	outbox   *outbox.Outbox
 
 	clocks sync.Map // *broker.Node → the time at which it stamped a probe
 	probed wait.Signal
@@ -50,21 +48,19 @@ type Client struct {
 
 // Join connects, and returns once the live instances are known.
 func Join(ctx context.Context, config Config) (*Client, error) {
-	c := &Client{space: names.Space(config.Namespace), token: rand.Uint64(), timeout: config.Timeout}
-	self := wire.Header{Token: c.token, Name: Name, ID: strconv.FormatUint(c.token, 36)}
-	var err error
-	if c.cluster, err = broker.New(config.Config); err != nil {
+	self := instance.Identify(config.Namespace, Name, "")
+	in, err := instance.New(self, config.Config)
+	if err != nil {
 		return nil, err
 	}
-	c.roster = roster.New(roster.Config{
-		Cluster: c.cluster, Space: c.space, Token: c.token, Name: self.Name, ID: self.ID,
-		Logger: config.Logger, CacheUsed: func() {}, ClusterSizeHeard: func(int) {},
-	})
-	c.outbox = outbox.New(c.cluster, c.roster, c.space, self)
-	c.inbox = c.cluster.Subscribe(broker.Feed{
-		Topic: names.Inbox(c.token), Channel: names.Own(Name, c.token), Ready: 1024, Essential: true, Receive: c.receive,
-	})
-	c.cluster.Start()
+	c := &Client{
+		space: self.Space, token: self.Token, timeout: config.Timeout,
+		instance: in, cluster: in.Cluster, roster: in.Roster, outbox: in.Outbox,
+	}
+	in.Start(instance.Receivers{Plain: func(via *broker.Node, probe *nsq.Message) {
+		c.clocks.LoadOrStore(via, probe.Timestamp)
+		c.probed.Broadcast()
+	}})
 	if err := c.roster.Join(wait.On(ctx)); err != nil {
 		c.Close()
 		return nil, err
@@ -76,21 +72,7 @@ func Join(ctx context.Context, config Config) (*Client, error) {
 func (c *Client) Close() {
 	ctx, cancel := context.WithTimeout(context.Background(), time.Second)
 	defer cancel()
-	c.roster.Close(wait.On(ctx))
-	c.inbox.Close(wait.On(ctx))
-	c.cluster.Close()
-	c.outbox.Close()
-}
-
-// receive takes what comes to the inbox: the roster's answers, and probes.
-func (c *Client) receive(link *broker.Link, m *nsq.Message) {
-	defer m.Finish()
-	if !wire.IsBundle(m.Body) {
-		c.clocks.LoadOrStore(link.Node, m.Timestamp)
-		c.probed.Broadcast()
-	} else if b, err := wire.Decode(m.Body); err == nil {
-		c.roster.Receive(link.Node, b)
-	}
+	c.instance.Close(ctx)
 }
 
 // began returns when this client first asked, by the node's own clock. That

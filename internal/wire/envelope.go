@@ -164,3 +164,11 @@ func (e *Envelope) Decode(record []byte) error {
 func (e *Envelope) Record() []byte {
 	return e.Append(make([]byte, 0, 32+len(e.ID)+len(e.Payload)))[4:]
 }
+
+// Copy returns a copy of a decoded payload that is never nil. A payload that a
+// receiver keeps must not point into its bundle, whose buffer is used again.
+func Copy(payload []byte) []byte {
+	owned := make([]byte, len(payload))
+	copy(owned, payload)
+	return owned
+}

@@ -1,4 +1,4 @@
-package colony
+package rpc
 
 import (
 	"context"
@@ -67,11 +67,4 @@ func (c *requestContext) finish() {
 	if c.cancel != nil {
 		c.cancel()
 	}
-}
-
-// A request is the state of one that is being handled, in one allocation.
-type request struct {
-	reply
-	ctx     requestContext
-	expires int64 // the caller's deadline in Unix nanoseconds, or 0
 }

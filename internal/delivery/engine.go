@@ -1,0 +1,165 @@
+// Package delivery is the one way in for events and requests. A [Subscription]
+// receives the bundles of one content type, asks nsqd for as many as it can
+// soon start, and gives their envelopes to a bounded number of workers.
+//
+// Each envelope is a [Job], and exactly one call settles it: it is finished,
+// retried, made a dead letter or handed back. A bundle's NSQ message is finished
+// once all its jobs are settled, and nsqd has whatever takes their place.
+//
+// No two locks of this package are ever held together.
+package delivery
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"log/slog"
+	"maps"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/colonymq/colony/internal/broker"
+	"github.com/colonymq/colony/internal/names"
+	"github.com/colonymq/colony/internal/outbox"
+	"github.com/colonymq/colony/internal/roster"
+	"github.com/colonymq/colony/internal/wait"
+	"github.com/colonymq/colony/internal/wire"
+)
+
+// Broker is what an Engine needs of NSQ.
+type Broker interface {
+	Subscribe(broker.Feed) *broker.Subscription
+	MaxMessage() int
+}
+
+// Roster is what an Engine needs of the roster.
+type Roster interface {
+	View() *roster.View
+	Update(context.Context, func(*wire.Profile)) error
+	Err() error
+}
+
+// Outbox is what an Engine needs to publish retries and dead letters.
+type Outbox interface {
+	Republish(timeout time.Duration, d outbox.Dest, body []byte, due time.Time, listener outbox.Listener)
+	Notify(instance uint64, e *wire.Envelope)
+}
+
+// Config describes the instance that an Engine belongs to.
+type Config struct {
+	Self    names.Instance
+	Broker  Broker
+	Roster  Roster
+	Outbox  Outbox
+	Timeout time.Duration
+	Logger  *slog.Logger
+	// These count messages for telemetry.
+	Retried, DeadLettered, Dropped func(contentType string, n int)
+}
+
+// An Engine holds the subscriptions of one instance.
+type Engine struct {
+	Config
+	channels   atomic.Uint64 // numbers the multicast channels
+	deferredAt atomic.Int64  // when a direct message last went back to the inbox
+
+	accepting     context.Context // ends at StopAccepting
+	stopAccepting context.CancelFunc
+
+	mu   sync.RWMutex
+	subs map[string]*Subscription // by content type
+}
+
+// New returns an Engine without subscriptions.
+func New(config Config) *Engine {
+	e := &Engine{Config: config, subs: map[string]*Subscription{}}
+	e.accepting, e.stopAccepting = context.WithCancel(context.Background())
+	return e
+}
+
+// Subscribe starts a subscription, and returns once nsqd and every other
+// instance know of it.
+func (e *Engine) Subscribe(l wait.Limit, contentType string, o Options, h Handler) (*Subscription, error) {
+	sub := newSubscription(e, contentType, o, h)
+	if err := e.register(sub); err != nil {
+		return nil, err
+	}
+	if err := sub.start(l); err != nil {
+		if h.Reader != nil {
+			h.Reader.Returned(err)
+		}
+		sub.Close()
+		return nil, err
+	}
+	return sub, nil
+}
+
+func (e *Engine) register(sub *Subscription) error {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	switch {
+	case e.leaving():
+		return broker.ErrClosed
+	case e.subs[sub.contentType] != nil:
+		return errors.New("this instance already has a handler for the content type")
+	}
+	e.subs[sub.contentType] = sub
+	return nil
+}
+
+func (e *Engine) unregister(sub *Subscription) {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	delete(e.subs, sub.contentType)
+}
+
+func (e *Engine) subscription(contentType string) *Subscription {
+	e.mu.RLock()
+	defer e.mu.RUnlock()
+	return e.subs[contentType]
+}
+
+func (e *Engine) subscriptions() []*Subscription {
+	e.mu.RLock()
+	defer e.mu.RUnlock()
+	return slices.Collect(maps.Values(e.subs))
+}
+
+// Err returns nsqd's reason if it has come to refuse one of the subscriptions.
+func (e *Engine) Err() (err error) {
+	for _, sub := range e.subscriptions() {
+		for _, feed := range sub.openFeeds() {
+			err = cmp.Or(err, feed.Err())
+		}
+	}
+	return err
+}
+
+// StopAccepting refuses new subscriptions, and reports whether there are any
+// to drain. Call Drain next.
+func (e *Engine) StopAccepting() (subscribed bool) {
+	e.stopAccepting()
+	return len(e.subscriptions()) > 0
+}
+
+func (e *Engine) leaving() bool { return e.accepting.Err() != nil }
+
+// Drain closes every subscription. Running handlers get until ctx ends, and if
+// one needs longer, Drain returns ctx's error. It returns when late ends, at
+// the latest.
+func (e *Engine) Drain(ctx, late context.Context) (err error) {
+	subs := e.subscriptions()
+	for _, sub := range subs {
+		sub.startDrain(ctx)
+	}
+	for _, sub := range subs {
+		if wait.On(late).For(sub.closed) != nil || sub.interrupted.Load() {
+			err = ctx.Err()
+		}
+	}
+	// Direct messages that were deferred come back, and become dead letters.
+	wait.Sleep(ctx, time.Until(wire.Time(e.deferredAt.Load()).Add(3*DirectDelay)), nil)
+	return err
+}

@@ -1,0 +1,133 @@
+package delivery
+
+import (
+	"context"
+	"errors"
+	"sync/atomic"
+
+	"github.com/colonymq/colony/internal/outbox"
+	"github.com/colonymq/colony/internal/wire"
+)
+
+// ErrExited stands in for the result of a handler that calls runtime.Goexit.
+var ErrExited = errors.New("the handler's goroutine exited")
+
+// A Delivery is a job with its envelope decoded. Its ContentType is that of the
+// subscription, and its Payload is valid only until the job is settled.
+type Delivery struct {
+	wire.Envelope
+	Job     *Job
+	From    *Origin
+	Topic   string
+	Scope   wire.Scope
+	Attempt int
+	// Shared says that this replica got the message on behalf of its service.
+	Shared bool
+	// Reason and Failures say why, and after how many attempts, a dead letter
+	// was given up. Reason is empty for any other message.
+	Reason   string
+	Failures int
+}
+
+// A Job is one envelope of a bundle. The first call of Finish, Fail, Respond or
+// HandBack settles it, and later calls do nothing. That can happen while its
+// handler still runs, when a subscription is out of time to drain.
+type Job struct {
+	bundle  *bundle
+	index   int32
+	settled atomic.Bool
+}
+
+func (j *Job) settle() bool   { return j.settled.CompareAndSwap(false, true) }
+func (j *Job) record() []byte { return j.bundle.Records[j.index] }
+
+// Context returns the context for the job's handler. It ends when the
+// subscription is out of time to drain.
+func (j *Job) Context() context.Context { return j.bundle.sub.ctx }
+
+// Finish settles a job that needs nothing more.
+func (j *Job) Finish() {
+	if j.settle() {
+		j.bundle.complete(1, true)
+	}
+}
+
+// Fail settles an event whose handler has failed. It is retried, or becomes a
+// dead letter if it has no attempts left or the error is [Permanent].
+func (j *Job) Fail(err error) {
+	if j.settle() {
+		j.bundle.sub.retry(j, err)
+	}
+}
+
+// HandBack settles a job by returning it to its service, without using an attempt.
+func (j *Job) HandBack() {
+	if j.settle() {
+		j.bundle.sub.handBack([]*Job{j}, 1)
+	}
+}
+
+// Respond settles a request. send is to queue the last response with the given
+// listener, and to report whether it did. The job is finished when nsqd has that
+// response, so that a crash before then runs the request again.
+func (j *Job) Respond(send func(outbox.Listener) (queued bool)) {
+	if j.settle() && !send((*responded)(j.bundle)) {
+		j.bundle.complete(1, true)
+	}
+}
+
+// responded completes a request once its response is published, or cannot be.
+type responded bundle
+
+func (b *responded) Published(error) { (*bundle)(b).complete(1, true) }
+
+// Resume has the next free worker run work on a job that an earlier Work has
+// left unsettled. Meanwhile the job occupies no worker.
+func (j *Job) Resume(work Work) { j.bundle.sub.queue.resume(task{j, work}) }
+
+// EventFunc returns the Work that runs f and settles the job by its result.
+func EventFunc(f func(context.Context, *Delivery) error) Work {
+	return func(d *Delivery) {
+		ctx, err := d.Job.Context(), ErrExited
+		defer func() {
+			switch {
+			case err == nil:
+				d.Job.Finish()
+			case ctx.Err() != nil: // the drain has caused the failure
+				d.Job.HandBack()
+			default:
+				d.Job.Fail(err)
+			}
+		}()
+		err = f(ctx, d)
+	}
+}
+
+// work decodes a task's job into d, and gives it to the handler.
+func (sub *Subscription) work(t task, d *Delivery) {
+	b := t.job.bundle
+	attempt := b.history().attempt()
+	if err := d.Decode(t.job.record()); err != nil {
+		if t.job.settle() {
+			sub.deadLetter(b, [][]byte{(&wire.Envelope{Payload: t.job.record()}).Record()}, attempt, err)
+		}
+		return
+	}
+	d.ContentType, d.Job, d.From, d.Topic, d.Scope, d.Attempt = sub.contentType, t.job, b.from, b.topic, b.Scope, attempt
+	d.Shared = !sub.options.Broadcast && b.Scope != wire.ToInstance
+	if sub.deadLetters {
+		d.Ask, d.Scope, d.Attempt, d.Reason, d.Failures = 0, wire.ToAll, b.Attempts+1, b.Reason, b.Failures
+	}
+
+	switch {
+	case t.work != nil:
+		t.work(d)
+	case d.Ask != 0:
+		sub.handler.Request(d)
+	default:
+		sub.handler.Event(d)
+	}
+	if sub.ctx.Err() != nil {
+		sub.interrupted.Store(true)
+	}
+}

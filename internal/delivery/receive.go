@@ -1,0 +1,83 @@
+package delivery
+
+import (
+	"errors"
+	"fmt"
+	"strconv"
+	"time"
+
+	"github.com/nsqio/go-nsq"
+
+	"github.com/colonymq/colony/internal/broker"
+	"github.com/colonymq/colony/internal/wire"
+)
+
+// laterDelay is how long a bundle from a later release waits before nsqd offers
+// it again, perhaps to a replica that can read it.
+const laterDelay = 5 * time.Second
+
+// receiver returns the function that takes the NSQ messages of one topic.
+func (sub *Subscription) receiver(topic string) func(*broker.Link, *nsq.Message) {
+	return func(link *broker.Link, m *nsq.Message) {
+		sub.receive(&bundle{sub: sub, link: link, message: m, topic: topic, size: len(m.Body)})
+	}
+}
+
+func (sub *Subscription) receive(b *bundle) {
+	m := b.message
+	if !wire.IsBundle(m.Body) {
+		b.Bundle, b.oversize = wrap(m), b.size+len(sub.contentType) > sub.engine.Broker.MaxMessage()-wire.Headroom
+		sub.admit(b, b.link.Node)
+		return
+	}
+
+	var err error
+	if b.Bundle, err = wire.Decode(m.Body); err == nil && b.Kind != wire.Messages {
+		err = fmt.Errorf("%w: kind %d does not belong on this topic", wire.ErrCorrupt, b.Kind)
+	}
+	switch {
+	case errors.Is(err, wire.ErrLater):
+		if !sub.sawLater.Swap(true) {
+			sub.engine.Logger.Warn("colony: leaving messages in NSQ for a later release", "content_type", sub.contentType, "error", err)
+		}
+		m.RequeueWithoutBackoff(laterDelay)
+	case err != nil && sub.deadLetters: // a corrupt bundle that was too large to be wrapped
+		b.Bundle, b.oversize = wrap(m), true
+		sub.admit(b, b.link.Node)
+	case err != nil:
+		b.Bundle = wrap(m)
+		sub.queue.divert(b, func([]*Job) { sub.deadLetter(b, b.Records, b.history().attempt(), err) })
+	case b.Requeued && sub.options.Broadcast:
+		m.Finish() // it is for the service's unicast replicas
+	default:
+		sub.admit(b, b.link.Node)
+	}
+}
+
+// wrap makes a bundle with one envelope of a plain NSQ message.
+func wrap(m *nsq.Message) wire.Bundle {
+	// nsqd's IDs can repeat between nodes, so the time is part of ours.
+	e := wire.Envelope{ID: string(m.ID[:]) + "-" + strconv.FormatInt(m.Timestamp, 36), Time: m.Timestamp, Payload: m.Body}
+	return wire.Bundle{Records: [][]byte{e.Record()}}
+}
+
+// admit queues a bundle for the workers, unless it is not due yet or has been in
+// flight at too many crashes.
+func (sub *Subscription) admit(b *bundle, via *broker.Node) {
+	b.arrived, b.from = time.Now(), OriginOf(&b.Header, via)
+	switch h := b.history(); {
+	case len(b.Records) == 0:
+		if b.message != nil {
+			b.message.Finish()
+		}
+	case b.Due > b.arrived.UnixNano():
+		// nsqd caps a delay at an hour, and forgets it when it restarts.
+		sub.queue.divert(b, func(jobs []*Job) { sub.requeue(jobs, b.nextHeader(), len(jobs)) })
+	case h.isPoison(sub.options.Attempts) && (h.isolated || !sub.deadLetters):
+		sub.queue.divert(b, func([]*Job) { sub.deadLetter(b, b.Records, h.attempt()-1, errPoison) })
+	case h.mustIsolate() && !sub.options.Broadcast && !sub.deadLetters:
+		sub.queue.divert(b, sub.isolate)
+	default:
+		sub.queue.put(b)
+	}
+}

@@ -1,0 +1,182 @@
+package delivery
+
+import (
+	"context"
+	"slices"
+	"strconv"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/colonymq/colony/internal/broker"
+	"github.com/colonymq/colony/internal/names"
+	"github.com/colonymq/colony/internal/wait"
+	"github.com/colonymq/colony/internal/wire"
+)
+
+// closeTimeout is how long a closing subscription waits for one answer of nsqd.
+const closeTimeout = 750 * time.Millisecond
+
+// Options are the settings of one subscription.
+type Options struct {
+	Broadcast   bool
+	Concurrency int
+	Attempts    int           // runs of a failing event, in all
+	Backoff     time.Duration // before the second attempt
+}
+
+// Work takes one delivery on a worker's goroutine, and settles its job then or
+// later. It must not keep the Delivery, which the worker uses again.
+type Work func(*Delivery)
+
+// A Handler says what a subscription does with its messages.
+type Handler struct {
+	Event, Request Work
+	// Reader is not nil if both pass their messages on to a [Channel].
+	Reader Reader
+}
+
+// A Subscription is one Handle or Consume. It has two NSQ subscriptions, to the
+// content type's topic and to the service's private topic, that feed one queue.
+type Subscription struct {
+	engine      *Engine
+	contentType string
+	options     Options
+	handler     Handler
+	deadLetters bool // the content type is that of some service's dead letters
+
+	feeds      []*broker.Subscription
+	subscribed chan struct{} // closed once feeds is set
+	queue      *queue
+	delayed    delayed
+	sawLater   atomic.Bool // a bundle of a later format has been logged
+
+	ctx         context.Context // of the handlers; it ends when they are out of time
+	cancel      context.CancelFunc
+	draining    sync.Once
+	closed      chan struct{}
+	interrupted atomic.Bool // a handler ran out of time
+}
+
+func newSubscription(e *Engine, contentType string, o Options, h Handler) *Subscription {
+	sub := &Subscription{
+		engine: e, contentType: contentType, options: o, handler: h, deadLetters: names.IsDeadLetters(contentType),
+		subscribed: make(chan struct{}), closed: make(chan struct{}),
+	}
+	sub.ctx, sub.cancel = context.WithCancel(context.Background())
+	config := queueConfig{
+		workers: o.Concurrency, work: sub.work, handBack: sub.handBack, shared: !o.Broadcast,
+		alone: func() bool { return e.Roster.View().Replicas(e.Self.Name, contentType) <= 1 },
+	}
+	if h.Reader != nil {
+		config.workers = 1
+	}
+	sub.queue = newQueue(config)
+	return sub
+}
+
+// start subscribes, and waits until nsqd and then every other instance know.
+func (sub *Subscription) start(l wait.Limit) error {
+	e, self := sub.engine, sub.engine.Self
+	feed := broker.Feed{Channel: names.Shared(self.Name, sub.contentType), Ready: 1}
+	if sub.options.Broadcast {
+		// The name is new each time, because nsqd may still be deleting the last channel.
+		feed.Channel = names.Own(strconv.FormatUint(e.channels.Add(1), 36)+"."+self.Name, self.Token)
+		feed.Dropped = sub.dropped
+	}
+	for _, topic := range slices.Compact([]string{self.Space.Topic(sub.contentType), self.Space.Private(self.Name, sub.contentType)}) {
+		feed.Topic, feed.Receive = topic, sub.receiver(topic)
+		sub.feeds = append(sub.feeds, e.Broker.Subscribe(feed))
+	}
+	close(sub.subscribed)
+
+	for _, feed := range sub.feeds {
+		if err := feed.Await(l); err != nil {
+			return err
+		}
+	}
+	return e.Roster.Update(e.accepting, func(p *wire.Profile) {
+		p.Subs = append(p.Subs, wire.Sub{ContentType: sub.contentType, Shared: !sub.options.Broadcast, Endless: sub.handler.Reader != nil})
+	})
+}
+
+// openFeeds returns the NSQ subscriptions, which start makes without waiting.
+func (sub *Subscription) openFeeds() []*broker.Subscription {
+	<-sub.subscribed
+	return sub.feeds
+}
+
+func (sub *Subscription) dropped(node *broker.Node, count int) {
+	sub.engine.Logger.Error("colony: nsqd dropped multicast messages, because this replica fell too far behind",
+		"content_type", sub.contentType, "nsqd", node.String(), "nsq_messages", count)
+	sub.engine.Dropped(sub.contentType, count)
+}
+
+// Close drains the subscription while the instance goes on. If the instance is
+// shutting down, Close waits until that has drained it.
+func (sub *Subscription) Close() {
+	if e := sub.engine; !e.leaving() {
+		ctx, cancel := context.WithTimeout(context.Background(), e.Timeout)
+		defer cancel()
+		_ = e.Roster.Update(e.accepting, func(p *wire.Profile) { // fails only if the profile grows
+			p.Subs = slices.DeleteFunc(p.Subs, func(other wire.Sub) bool { return other.ContentType == sub.contentType })
+		})
+		sub.startDrain(ctx)
+	}
+	<-sub.closed
+}
+
+// startDrain starts to drain the subscription. If that has begun already, the
+// handlers get until the earlier of the two contexts ends.
+func (sub *Subscription) startDrain(ctx context.Context) {
+	context.AfterFunc(ctx, sub.cancel)
+	sub.draining.Do(func() { go sub.drain(ctx) })
+}
+
+// drain stops receiving, lets the handlers finish until ctx ends, and hands back
+// what is left.
+func (sub *Subscription) drain(ctx context.Context) {
+	defer close(sub.closed)
+	defer sub.engine.unregister(sub)
+	late, cancel := wait.Overtime(ctx)
+	defer cancel()
+
+	if sub.options.Broadcast && sub.engine.leaving() {
+		// No other replica will get this one's copy of what is published already.
+		for _, feed := range sub.openFeeds() {
+			feed.CatchUp(ctx)
+		}
+	}
+	sub.eachFeed(late, (*broker.Subscription).Drain)
+	sub.queue.drain()
+	for _, b := range sub.delayed.close() {
+		sub.queue.divert(b, func(jobs []*Job) { sub.handBack(jobs, len(jobs)) })
+	}
+
+	var err error
+	if sub.handler.Reader != nil {
+		err = sub.handler.Reader.drain(ctx, sub)
+	} else {
+		err = sub.queue.awaitSettled(wait.On(ctx))
+	}
+	if err != nil {
+		sub.interrupted.Store(true)
+	}
+	sub.cancel()
+	sub.queue.stop()
+	_ = sub.queue.awaitSettled(wait.On(late)) // closing the feeds requeues what is left
+	sub.eachFeed(late, (*broker.Subscription).Close)
+	if err == nil {
+		_ = sub.queue.awaitStopped(wait.On(late)) // the workers are idle, and end at once
+	}
+}
+
+func (sub *Subscription) eachFeed(ctx context.Context, do func(*broker.Subscription, wait.Limit)) {
+	ctx, cancel := context.WithTimeout(ctx, closeTimeout)
+	defer cancel()
+	var feeds sync.WaitGroup
+	for _, feed := range sub.openFeeds() {
+		feeds.Go(func() { do(feed, wait.On(ctx)) })
+	}
+	feeds.Wait()
+}

@@ -1,0 +1,81 @@
+package instance
+
+import (
+	"errors"
+	"fmt"
+
+	"github.com/nsqio/go-nsq"
+
+	"github.com/colonymq/colony/internal/broker"
+	"github.com/colonymq/colony/internal/delivery"
+	"github.com/colonymq/colony/internal/wire"
+)
+
+// Cache is what an Instance needs of its service's cache.
+type Cache interface {
+	Start()
+	HeardOf(clusterSize int)
+	Receive(via *broker.Node, b wire.Bundle)
+}
+
+// Receivers take what arrives in the inbox, and must not block. A message for
+// which the receiver is nil is an error. The node is nil for a message that did
+// not come from NSQ.
+type Receivers struct {
+	Replies func(via *broker.Node, b wire.Bundle) error
+	Direct  func(via *broker.Node, b wire.Bundle, m *nsq.Message) error
+	Plain   func(via *broker.Node, m *nsq.Message)
+	Cache   Cache
+}
+
+func (in *Instance) receive(link *broker.Link, m *nsq.Message) {
+	switch err := in.Dispatch(m); {
+	case err == nil && wire.IsBundle(m.Body) && wire.KindOf(m.Body) == wire.Replies:
+		link.Recycle(m) // the responses have been copied out
+	case errors.Is(err, delivery.ErrBusy):
+		m.RequeueWithoutBackoff(delivery.DirectDelay)
+	case err != nil:
+		in.config.Logger.Warn("colony: dropped a message on the response topic", "error", err)
+		fallthrough
+	default:
+		m.Finish()
+	}
+}
+
+// Dispatch passes one message of the inbox to its receiver.
+func (in *Instance) Dispatch(m *nsq.Message) error {
+	if m == nil {
+		return errors.New("the message is nil")
+	}
+	var via *broker.Node
+	if link, ok := m.Delegate.(*broker.Link); ok {
+		via = link.Node
+	}
+	r := &in.receivers
+	switch plain := !wire.IsBundle(m.Body); {
+	case plain && r.Plain != nil:
+		r.Plain(via, m)
+		return nil
+	case plain:
+		return errors.New("a plain NSQ message names neither a request nor a content type")
+	case in.closed.Load():
+		return broker.ErrClosed
+	}
+
+	b, err := wire.Decode(m.Body)
+	switch {
+	case err != nil:
+		return err
+	case b.Kind == wire.Replies && r.Replies != nil:
+		return r.Replies(via, b)
+	case b.Kind == wire.Messages && r.Direct != nil:
+		return r.Direct(via, b, m)
+	case b.Kind == wire.Roster && via != nil:
+		in.Roster.Receive(via, b)
+	case b.Kind == wire.Cache && via != nil && r.Cache != nil:
+		r.Cache.Receive(via, b)
+	default:
+		return fmt.Errorf("unexpected bundle of kind %d", b.Kind)
+	}
+	return nil
+}

@@ -1,0 +1,122 @@
+// Package instance starts and stops what every member of a colony needs: its
+// connections to NSQ, its roster, its outbox and its inbox. The library and the
+// command line both run on it.
+package instance
+
+import (
+	"cmp"
+	"context"
+	"encoding/binary"
+	"strconv"
+	"sync/atomic"
+	"time"
+
+	"github.com/google/uuid"
+
+	"github.com/colonymq/colony/internal/broker"
+	"github.com/colonymq/colony/internal/names"
+	"github.com/colonymq/colony/internal/outbox"
+	"github.com/colonymq/colony/internal/roster"
+	"github.com/colonymq/colony/internal/wait"
+	"github.com/colonymq/colony/internal/wire"
+)
+
+const (
+	// answerTimeout is how long a leaving instance waits for any one answer from
+	// its peers or from nsqd.
+	answerTimeout = 750 * time.Millisecond
+	// inTransit is the time allowed for messages that peers have sent just before
+	// they heard that this instance is leaving.
+	inTransit = 25 * time.Millisecond
+)
+
+// Identify returns the identity of a new instance. An empty id is generated.
+func Identify(namespace, name, id string) names.Instance {
+	random := uuid.New()
+	token := binary.BigEndian.Uint64(random[:8]) ^ binary.BigEndian.Uint64(random[8:])
+	return names.Instance{Space: names.Space(namespace), Token: token, Name: name, ID: cmp.Or(id, random.String()[:8])}
+}
+
+// MessageIDs makes IDs that are unique across instances and restarts.
+type MessageIDs struct {
+	Token uint64
+	last  atomic.Uint64
+}
+
+// Next returns a new ID.
+func (ids *MessageIDs) Next() string {
+	id := append(strconv.AppendUint(make([]byte, 0, 32), ids.Token, 32), '-')
+	return string(strconv.AppendUint(id, ids.last.Add(1), 32))
+}
+
+// An Instance is one member of a colony.
+type Instance struct {
+	Cluster *broker.Cluster
+	Roster  *roster.Roster
+	Outbox  *outbox.Outbox
+
+	self      names.Instance
+	config    broker.Config
+	receivers Receivers
+	inbox     *broker.Subscription
+	closed    atomic.Bool
+}
+
+// New checks the configuration. Nothing connects before Start.
+func New(self names.Instance, config broker.Config) (*Instance, error) {
+	cluster, err := broker.New(config)
+	if err != nil {
+		return nil, err
+	}
+	in := &Instance{Cluster: cluster, self: self, config: config}
+	in.Roster = roster.New(roster.Config{
+		Cluster: cluster, Space: self.Space, Token: self.Token, Name: self.Name, ID: self.ID, Logger: config.Logger,
+		CacheUsed: func() {
+			if cache := in.receivers.Cache; cache != nil {
+				cache.Start()
+			}
+		},
+		ClusterSizeHeard: func(size int) {
+			if cache := in.receivers.Cache; cache != nil {
+				cache.HeardOf(size)
+			}
+		},
+	})
+	in.Outbox = outbox.New(self, outbox.NSQ{Cluster: cluster, Roster: in.Roster})
+	return in, nil
+}
+
+// Start connects in the background, and keeps trying until Close.
+func (in *Instance) Start(receivers Receivers) {
+	in.receivers = receivers
+	// Nothing in the inbox waits for a handler, so its RDY count stays high.
+	in.inbox = in.Cluster.Subscribe(broker.Feed{
+		Topic: names.Inbox(in.self.Token), Channel: names.Own(in.self.Name, in.self.Token),
+		Ready: 2048, Essential: true, Receive: in.receive,
+	})
+	in.Cluster.Start()
+}
+
+// Leave makes the other instances stop counting on this one. If it is
+// subscribed to anything, Leave also waits for what they have just sent.
+func (in *Instance) Leave(l wait.Limit, subscribed bool) {
+	ctx, cancel := l.Within(answerTimeout)
+	defer cancel()
+	_ = in.Roster.Update(ctx, func(p *wire.Profile) { p.Leaving = true }) // fails only if the profile grows
+	if subscribed && len(in.Roster.View().Members) > 0 {
+		wait.Sleep(ctx, inTransit, nil)
+	}
+}
+
+// Close publishes what is queued, says goodbye and disconnects. When ctx ends,
+// it stops waiting for NSQ.
+func (in *Instance) Close(ctx context.Context) {
+	in.Outbox.Flush(wait.On(ctx))
+	ctx, cancel := context.WithTimeout(ctx, answerTimeout)
+	defer cancel()
+	in.Roster.Close(wait.On(ctx))
+	in.inbox.Close(wait.On(ctx))
+	in.Cluster.Close()
+	in.Outbox.Close()
+	in.closed.Store(true)
+}

@@ -1,0 +1,47 @@
+package outbox
+
+import (
+	"errors"
+	"fmt"
+
+	"github.com/colonymq/colony/internal/broker"
+	"github.com/colonymq/colony/internal/roster"
+	"github.com/colonymq/colony/internal/wire"
+)
+
+// ErrNoResponders means that no live instance would get a message.
+var ErrNoResponders = errors.New("no live instance handles it")
+
+// A Dest is where envelopes go. Those for one Dest may share a bundle.
+type Dest struct {
+	Kind        wire.Kind
+	ContentType string       // empty for replies
+	Service     string       // if not empty, only this service is to get it
+	Instance    uint64       // if not 0, only the instance with this token
+	Via         *broker.Node // the node to prefer, or nil
+	Anchored    bool         // see roster.Audience
+}
+
+// An Address is a destination as the sender of a message names it.
+type Address struct {
+	ContentType string
+	Service, ID string // each narrows the address, unless it is empty
+}
+
+// Resolve returns the destination of an address. It fails if the address names
+// an instance that is not live, or that does not handle the content type.
+func (a Address) Resolve(v *roster.View) (Dest, error) {
+	dest := Dest{ContentType: a.ContentType, Service: a.Service}
+	if a.ID == "" {
+		return dest, nil
+	}
+	to := v.Instance(a.Service, a.ID)
+	if to == nil {
+		return dest, fmt.Errorf("%w: %q has no instance %q", ErrNoResponders, a.Service, a.ID)
+	}
+	if _, ok := to.Sub(a.ContentType); !ok {
+		return dest, fmt.Errorf("%w: instance %q of %q has no handler for it", ErrNoResponders, a.ID, a.Service)
+	}
+	dest.Instance = to.Token
+	return dest, nil
+}

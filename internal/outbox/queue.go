@@ -1,0 +1,171 @@
+package outbox
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"runtime"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/colonymq/colony/internal/broker"
+	"github.com/colonymq/colony/internal/roster"
+	"github.com/colonymq/colony/internal/wait"
+	"github.com/colonymq/colony/internal/wire"
+)
+
+// maxYields bounds how often a flush lets other goroutines add to its bundle.
+const maxYields = 8
+
+var errHeld = errors.New("the receiver is behind with its direct messages")
+
+// A queue publishes the batches of one destination. It has a goroutine only
+// while it has batches.
+type queue struct {
+	outbox    *Outbox
+	route     Route
+	shrunk    wait.Signal // fires when pending.bytes falls
+	heldUntil atomic.Pointer[time.Time]
+
+	mu sync.Mutex
+	pending
+	flushing bool // a goroutine will take the pending batches
+	removed  bool // the outbox no longer has this queue
+}
+
+// awaitRoom returns once the queue holds fewer than room bytes, or is removed.
+func (q *queue) awaitRoom(l wait.Limit, room int) error {
+	err := q.shrunk.Until(l, func() bool {
+		q.mu.Lock()
+		defer q.mu.Unlock()
+		return q.removed || q.bytes < room
+	})
+	if err != nil {
+		return fmt.Errorf("%w: earlier messages are still waiting for nsqd", err)
+	}
+	return nil
+}
+
+// enqueued records who waits for a pending batch, and starts a flush if none is
+// running. The caller holds mu.
+func (q *queue) enqueued(b *Batch, l wait.Limit, listener Listener) {
+	if l.Deadline.After(b.deadline) {
+		b.deadline = l.Deadline
+	}
+	if listener != nil {
+		b.listeners = append(b.listeners, listener)
+	}
+	if !q.flushing {
+		q.flushing = true
+		q.outbox.running.Go(q.flush)
+	}
+}
+
+// flush publishes the pending batches until there are none. If a node is slow
+// to answer, a second goroutine takes over the later batches, so that they can
+// go to another node.
+func (q *queue) flush() {
+	var stalled *time.Timer
+	for batches := q.take(); len(batches) > 0; batches = q.take() {
+		if stalled == nil {
+			stalled = time.AfterFunc(broker.Stall, q.takeOver)
+		} else {
+			stalled.Reset(broker.Stall)
+		}
+		q.publish(batches)
+		if !stalled.Stop() {
+			return
+		}
+	}
+}
+
+func (q *queue) takeOver() {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	q.flushing = len(q.batches) > 0
+	if q.flushing && q.removed {
+		go q.flush() // the outbox is closing, so this fails the batches at once
+	} else if q.flushing {
+		q.outbox.running.Go(q.flush)
+	}
+}
+
+// take removes the pending batches. It first yields the processor for as long
+// as that makes the bundle grow, because goroutines that are ready to run are
+// often about to add to it.
+func (q *queue) take() []*Batch {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	for yields, seen := 0, -1; yields < maxYields && q.bytes != seen && len(q.batches) < 2; yields++ {
+		seen = q.bytes
+		q.mu.Unlock()
+		runtime.Gosched()
+		q.mu.Lock()
+	}
+	batches := q.batches
+	q.batches, q.flushing = nil, len(batches) > 0
+	return batches
+}
+
+// publish tries until the batches are accepted, or none of their senders waits
+// any more.
+func (q *queue) publish(batches []*Batch) {
+	for _, b := range batches {
+		if b.buffer != nil {
+			b.body = wire.Seal(b.body)
+		}
+	}
+	for failures := 0; ; failures++ {
+		l := wait.On(context.Background())
+		for _, b := range batches {
+			if b.deadline.After(l.Deadline) {
+				l.Deadline = b.deadline
+			}
+		}
+		accepted, err := q.try(l, batches)
+		q.finish(batches[:accepted], nil)
+		batches = batches[accepted:]
+		switch {
+		case err == nil:
+			return
+		case broker.IsFinal(err) || errors.Is(err, roster.ErrGone):
+			q.finish(batches, err)
+			return
+		case l.Err() != nil:
+			q.finish(batches, fmt.Errorf("%w: %w", l.Err(), err))
+			return
+		}
+		time.Sleep(wait.Backoff(time.Millisecond, 50*time.Millisecond, failures))
+	}
+}
+
+func (q *queue) try(l wait.Limit, batches []*Batch) (accepted int, err error) {
+	if until := q.heldUntil.Load(); until != nil && time.Now().Before(*until) {
+		return 0, errHeld
+	}
+	messages := make([]broker.Message, len(batches))
+	for i, b := range batches {
+		messages[i].Body = b.body
+		// An instance keeps its own delayed messages, because its inbox is ephemeral.
+		if !b.due.IsZero() && (q.route.Instance == 0 || b.buffer == nil) {
+			messages[i].Delay = time.Until(b.due)
+		}
+	}
+	return q.outbox.transport.Publish(l, &q.route, messages)
+}
+
+func (q *queue) finish(batches []*Batch, err error) {
+	if len(batches) == 0 {
+		return
+	}
+	q.mu.Lock()
+	for _, b := range batches {
+		q.bytes -= b.size
+	}
+	q.mu.Unlock()
+	q.shrunk.Broadcast()
+	for _, b := range batches {
+		b.finish(err)
+	}
+}

@@ -1,0 +1,63 @@
+package outbox
+
+import (
+	"github.com/colonymq/colony/internal/broker"
+	"github.com/colonymq/colony/internal/names"
+	"github.com/colonymq/colony/internal/roster"
+	"github.com/colonymq/colony/internal/wait"
+	"github.com/colonymq/colony/internal/wire"
+)
+
+// A Transport takes messages to NSQ.
+type Transport interface {
+	// MaxMessage returns the size of the largest message that NSQ accepts.
+	MaxMessage() int
+	// Publish makes one attempt, and returns how many messages, from the first
+	// on, were surely accepted.
+	Publish(l wait.Limit, r *Route, messages []broker.Message) (accepted int, err error)
+}
+
+// A Route is a destination in NSQ's terms.
+type Route struct {
+	Topic    string
+	Channels []string // the durable channels that the topic must have
+	roster.Audience
+}
+
+// routeTo returns the route to a destination, and the scope of its bundles.
+func routeTo(space names.Space, d Dest) (Route, wire.Scope) {
+	r := Route{Audience: roster.Audience{
+		Instance: d.Instance, ContentType: d.ContentType, Service: d.Service, Via: d.Via, Anchored: d.Anchored,
+	}}
+	if names.IsDeadLetters(d.ContentType) {
+		r.Channels = []string{names.DeadChannel}
+	}
+	scope := wire.ToAll
+	switch {
+	case d.Instance != 0:
+		r.Topic, scope = names.Inbox(d.Instance), wire.ToInstance
+	case d.Service != "":
+		r.Topic, scope = space.Private(d.Service, d.ContentType), wire.ToService
+	default:
+		r.Topic = space.Topic(d.ContentType)
+	}
+	return r, scope
+}
+
+// NSQ is the Transport that publishes on the node that the roster picks.
+type NSQ struct {
+	*broker.Cluster
+	Roster *roster.Roster
+}
+
+// Publish implements [Transport].
+func (t NSQ) Publish(l wait.Limit, r *Route, messages []broker.Message) (accepted int, err error) {
+	node, generation, err := t.Roster.Pick(r.Topic, r.Audience)
+	if err == nil && r.Instance == 0 {
+		err = node.Prepare(l, r.Topic, generation, r.Channels...)
+	}
+	if err != nil {
+		return 0, err
+	}
+	return node.Publish(l, r.Topic, messages...)
+}

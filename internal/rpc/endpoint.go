@@ -1,0 +1,124 @@
+// Package rpc carries requests and their response streams, at both ends.
+//
+// A caller opens a [Stream], which puts the responses of each responder in order
+// and knows when all have finished. A [Responder] numbers the responses to one
+// request, and keeps them within the credit that the caller's reader has given.
+//
+// No two locks of this package are ever held together.
+package rpc
+
+import (
+	"context"
+	"errors"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/colonymq/colony/internal/broker"
+	"github.com/colonymq/colony/internal/delivery"
+	"github.com/colonymq/colony/internal/outbox"
+	"github.com/colonymq/colony/internal/replica"
+	"github.com/colonymq/colony/internal/roster"
+	"github.com/colonymq/colony/internal/wait"
+	"github.com/colonymq/colony/internal/wire"
+)
+
+// ErrResponderLost means that a responder will not finish its responses.
+var ErrResponderLost = errors.New("responder lost")
+
+// A Failure is a handler's error in the form in which it crosses the wire.
+type Failure struct{ Code, Text string }
+
+func (f *Failure) Error() string { return f.Text }
+
+// Roster is what an Endpoint needs to know who can still answer or listen.
+type Roster interface {
+	View() *roster.View
+	Gone(token uint64, via *broker.Node) bool
+	Hurry()
+	SaidGoodbye(token uint64) bool
+}
+
+// Cache is where an Endpoint keeps the responses to cached queries.
+type Cache interface {
+	Peek(wire.Key) ([]byte, bool)
+	Fetch(context.Context, wire.Key, time.Duration, replica.Loader) (value []byte, loaded bool, err error)
+}
+
+// Config describes the instance that an Endpoint belongs to.
+type Config struct {
+	Outbox  *outbox.Outbox // not an interface, which would move each envelope to the heap
+	Roster  Roster
+	Cache   Cache
+	Timeout *wait.Timeout
+	// FailureOf says what a caller is to see of an error.
+	FailureOf func(error) *Failure
+	// LookedUp counts a cached query for telemetry.
+	LookedUp func(contentType string, hit bool)
+}
+
+// An Endpoint makes and answers the requests of one instance.
+type Endpoint struct {
+	Config
+	streams  streams
+	readers  wait.Group    // the goroutines of Read
+	pauses   sync.Map      // the ID of a Pause → the *Responder that waits for its answer
+	pauseIDs atomic.Uint64 // the last such ID
+
+	closed   context.Context // ends when Close has waited long enough for the readers
+	abandon  context.CancelFunc
+	stop     context.CancelFunc
+	sweeping sync.WaitGroup
+}
+
+// New returns an Endpoint. Close it when the instance stops.
+func New(config Config) *Endpoint {
+	ep := &Endpoint{Config: config, streams: streams{open: map[uint64]*Stream{}, opened: wait.NewWakeup()}}
+	ep.closed, ep.abandon = context.WithCancel(context.Background())
+	var ctx context.Context
+	ctx, ep.stop = context.WithCancel(context.Background())
+	ep.sweeping.Go(func() { ep.sweep(ctx) })
+	return ep
+}
+
+// Receive takes a bundle of replies from the instance's inbox. It never waits,
+// because credit bounds what a stream can hold, and it copies what it keeps.
+func (ep *Endpoint) Receive(via *broker.Node, b wire.Bundle) error {
+	from := delivery.OriginOf(&b.Header, via)
+	var e wire.Envelope
+	for _, record := range b.Records {
+		if err := e.Decode(record); err != nil {
+			return err
+		}
+		switch e.Step {
+		case wire.Resume, wire.Stop:
+			if r, waiting := ep.pauses.Load(e.Answer); waiting && (e.Step == wire.Stop || e.Seq > 0) {
+				r.(*Responder).resume(e.Answer, int(min(e.Seq, maxCredit)))
+			}
+		case wire.Busy:
+			ep.Outbox.Hold(outbox.Dest{ContentType: e.ContentType, Service: b.Name, Instance: b.Token}, 3*delivery.DirectDelay)
+		default:
+			ep.deliver(from, &e)
+		}
+	}
+	return nil
+}
+
+// Close ends every stream with broker.ErrClosed, refuses new ones, and waits
+// within the limit for the functions that were given to [Read].
+func (ep *Endpoint) Close(l wait.Limit) error {
+	defer ep.abandon()
+	ep.stop()
+	ep.sweeping.Wait()
+	for _, st := range ep.streams.close() {
+		st.update(func(c *collector) { c.end(broker.ErrClosed) })
+	}
+	return ep.readers.Wait(l)
+}
+
+type tempView struct {
+	*roster.View
+	r Roster
+}
+
+func (t tempView) SaidGoodbye(token uint64) bool { return t.r.SaidGoodbye(token) }

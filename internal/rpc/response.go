@@ -1,0 +1,80 @@
+package rpc
+
+import (
+	"github.com/colonymq/colony/internal/delivery"
+	"github.com/colonymq/colony/internal/wire"
+)
+
+const (
+	// maxCredit is the credit with which a response stream starts. It pays for
+	// 256 small responses, or for 1 MiB.
+	maxCredit  = 256
+	creditUnit = 4096
+)
+
+// cost returns the credit that a response uses.
+func cost(e *wire.Envelope) int {
+	size := len(e.Payload)
+	for key, value := range e.Header {
+		size += len(key) + len(value)
+	}
+	return 1 + size/creditUnit
+}
+
+// A Response is what a caller gets from a responder, or about one.
+type Response struct {
+	From    *delivery.Origin
+	Payload []byte
+	Time    int64
+	Header  map[string]string
+	// ContentType and MessageID are empty if they are those of the request.
+	ContentType, MessageID string
+	// Err is a *Failure if the responder has failed, or wraps ErrResponderLost.
+	Err error
+	// Asked is not nil if the response is a request too.
+	Asked    *Responder
+	CacheHit bool
+
+	step  wire.Step
+	cost  int32
+	peer  int32  // the index of its responder in the collector
+	pause uint64 // of a Pause: the ID to answer
+}
+
+func newResponse(from *delivery.Origin, e *wire.Envelope) Response {
+	r := Response{
+		From: from, Payload: wire.Copy(e.Payload), Time: e.Time, Header: e.Header,
+		ContentType: e.ContentType, MessageID: e.ID, CacheHit: e.CacheHit, step: e.Step, cost: int32(cost(e)),
+	}
+	switch e.Step {
+	case wire.Pause:
+		r.cost, r.pause = 0, e.Ask
+	case wire.Failed:
+		r.Err = &Failure{e.Code, e.Text}
+	}
+	return r
+}
+
+// A rank orders the responses that a Call could return, from worst to best.
+type rank int
+
+const (
+	rankNone rank = iota
+	rankEmpty
+	rankLost
+	rankFailure
+	rankAnswer
+)
+
+func (r *Response) rank() rank {
+	_, failed := r.Err.(*Failure) //nolint:errorlint // it is never wrapped
+	switch {
+	case failed:
+		return rankFailure
+	case r.Err != nil:
+		return rankLost
+	case r.step == wire.Last && len(r.Payload) == 0 && r.ContentType == "":
+		return rankEmpty
+	}
+	return rankAnswer
+}

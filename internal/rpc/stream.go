@@ -1,0 +1,224 @@
+package rpc
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"sync"
+	"time"
+
+	"github.com/colonymq/colony/internal/delivery"
+	"github.com/colonymq/colony/internal/outbox"
+	"github.com/colonymq/colony/internal/roster"
+	"github.com/colonymq/colony/internal/wait"
+	"github.com/colonymq/colony/internal/wire"
+)
+
+// A Request is what a caller sends.
+type Request struct {
+	wire.Envelope
+	To outbox.Address
+	// Answers, if not nil, makes the request a response too. It then goes to
+	// that Responder's caller.
+	Answers *Responder
+}
+
+// A Stream is the caller's end of one request, for one reader.
+type Stream struct {
+	endpoint *Endpoint
+	id       uint64
+	wakeup   wait.Wakeup // tells Next that the collector may have changed
+
+	mu sync.Mutex
+	collector
+	forward func() // set by Read, and called in place of a wakeup
+	// Room for the usual case, in the same allocation.
+	onePeer     [1]peer
+	oneResponse [1]Response
+}
+
+// Call sends a request that expires at the limit's deadline. It fails with
+// outbox.ErrNoResponders if nobody would answer. The caller must close the stream.
+func (ep *Endpoint) Call(l wait.Limit, req *Request) (*Stream, error) {
+	req.Deadline = wire.Nanos(l.Deadline)
+	st := &Stream{endpoint: ep, wakeup: wait.NewWakeup()}
+	st.deadline = l.Deadline
+	_, err := st.send(l, req, (*sent)(st))
+	return st, err
+}
+
+// Request sends a request that does not expire, whether or not anyone listens
+// yet. The batch is nil if there was nothing to send. The caller must close the
+// stream, or give it to [Read].
+func (ep *Endpoint) Request(l wait.Limit, req *Request) (*Stream, *outbox.Batch, error) {
+	st := &Stream{endpoint: ep}
+	st.notBefore = wire.Time(req.NotBefore)
+	batch, err := st.send(l, req, nil)
+	return st, batch, err
+}
+
+func (st *Stream) send(l wait.Limit, req *Request, listener outbox.Listener) (batch *outbox.Batch, err error) {
+	ep := st.endpoint
+	st.contentType, st.peers, st.unread = req.To.ContentType, st.onePeer[:0], st.oneResponse[:0]
+	dest, err := st.expect(ep.Roster.View(), req)
+	if err == nil {
+		err = ep.streams.add(st)
+	}
+	if err != nil {
+		return nil, err
+	}
+	if req.Ask = st.id; req.Answers != nil {
+		req.ContentType = req.To.ContentType
+		batch, err = req.Answers.Send(l, &req.Envelope, listener)
+	} else {
+		batch, err = ep.Outbox.Add(l, dest, &req.Envelope, listener)
+	}
+	if err != nil {
+		st.Close()
+	}
+	return batch, err
+}
+
+// expect adds a peer for each responder that will get a request, and returns
+// the request's destination.
+func (c *collector) expect(v *roster.View, req *Request) (dest outbox.Dest, err error) {
+	if r := req.Answers; r != nil {
+		if c.done = r.endpoint == nil; !c.done { // or else it answers an event, and goes nowhere
+			c.peers = append(c.peers, peer{name: r.to.Name, id: r.to.ID, token: r.to.Token, endless: true})
+		}
+		return dest, nil
+	}
+	to := req.To
+	if dest, err = to.Resolve(v); err != nil {
+		return dest, err
+	}
+	if dest.Instance != 0 {
+		sub, _ := v.Instance(to.Service, to.ID).Sub(to.ContentType)
+		c.peers = append(c.peers, peer{name: to.Service, id: to.ID, token: dest.Instance, endless: sub.Endless})
+		return dest, nil
+	}
+	for _, consumer := range v.Consumers(to.ContentType) {
+		switch first := consumer.Members[0]; {
+		case to.Service != "" && to.Service != first.Name:
+		case consumer.Shared:
+			c.peers = append(c.peers, peer{name: first.Name, shared: true, endless: consumer.Endless})
+		default:
+			c.peers = append(c.peers, peer{name: first.Name, id: first.ID, token: first.Token, endless: consumer.Endless})
+		}
+	}
+	switch {
+	case len(c.peers) > 0 || c.openEnded():
+		return dest, nil
+	case to.Service != "":
+		return dest, fmt.Errorf("%w in service %q", outbox.ErrNoResponders, to.Service)
+	}
+	return dest, outbox.ErrNoResponders
+}
+
+// sent ends a stream whose request could not be published.
+type sent Stream
+
+func (st *sent) Published(err error) {
+	if err == nil {
+		return
+	}
+	if errors.Is(err, roster.ErrGone) {
+		err = fmt.Errorf("%w: %w", ErrResponderLost, err)
+	}
+	(*Stream)(st).update(func(c *collector) { c.end(err) })
+}
+
+// deliver passes a reply to its stream.
+func (ep *Endpoint) deliver(from *delivery.Origin, e *wire.Envelope) {
+	r := newResponse(from, e)
+	switch {
+	case e.Step == wire.More && e.Ask != 0:
+		r.Asked = &Responder{endpoint: ep, to: from, ask: e.Ask, endless: true, credit: maxCredit}
+	case e.Step == wire.Lost:
+		r.Time = time.Now().UnixNano()
+	}
+	if st := ep.streams.get(e.Answer); st != nil {
+		st.update(func(c *collector) { c.add(&r, e) })
+	} else if e.Step == wire.Pause {
+		ep.grant(grant{responder: from.Token, pause: e.Ask, stop: true})
+	}
+}
+
+func (ep *Endpoint) grant(g grant) {
+	e := wire.Envelope{Answer: g.pause, Step: wire.Resume, Seq: uint64(g.credit)}
+	if g.stop {
+		e.Step = wire.Stop
+	}
+	ep.Outbox.Notify(g.responder, &e)
+}
+
+// update changes the collector, and wakes the reader if there is something for it.
+func (st *Stream) update(change func(*collector)) {
+	st.mu.Lock()
+	change(&st.collector)
+	readable, forward := st.done || st.head < len(st.unread), st.forward
+	st.unlock()
+	if readable && forward != nil {
+		forward()
+	} else if readable {
+		st.wakeup.Send()
+	}
+}
+
+// unlock releases mu, and then sends the credit that the collector has granted.
+func (st *Stream) unlock() {
+	grants := st.grants
+	st.grants = nil
+	st.mu.Unlock()
+	for _, g := range grants {
+		st.endpoint.grant(g)
+	}
+}
+
+// Next waits for the next response. It reports false at the end of the stream,
+// with an error if the stream was cut short.
+func (st *Stream) Next(ctx context.Context, into *Response) (bool, error) {
+	for {
+		st.mu.Lock()
+		found := st.pop(into)
+		done, err := st.done, st.err
+		st.unlock()
+		switch {
+		case found:
+			return true, nil
+		case done:
+			return false, err
+		}
+		if err := wait.On(ctx).For(st.wakeup); err != nil {
+			return false, err
+		}
+	}
+}
+
+// First waits for the first response that is neither empty nor an error. If no
+// responder has one, it takes a handler's error, else ErrResponderLost, else an
+// empty response. If the stream is cut short, it returns why, and best holds
+// the best response so far.
+func (st *Stream) First(ctx context.Context, best *Response) error {
+	for bestRank := rankNone; bestRank != rankAnswer; {
+		var next Response
+		more, err := st.Next(ctx, &next)
+		switch {
+		case !more && err == nil && bestRank == rankNone:
+			return fmt.Errorf("%w: all have left", ErrResponderLost)
+		case !more:
+			return err
+		case next.rank() > bestRank:
+			*best, bestRank = next, next.rank()
+		}
+	}
+	return nil
+}
+
+// Close drops the responses that are unread or still to come.
+func (st *Stream) Close() {
+	st.endpoint.streams.remove(st.id)
+	st.mu.Lock()
+	st.discard()
+	st.unlock()
+}
