@@ -117,8 +117,8 @@ func (m *Message) address() outbox.Address {
 }
 
 // received returns the message of a delivery. asked is nil for an event.
-func (s *Service) received(d *delivery.Delivery, asked *rpc.Responder) Message {
-	m := Message{
+func (s *Service) received(d *delivery.Delivery, asked *rpc.Responder) (m Message) {
+	m = Message{
 		FromName: d.From.Name, FromID: d.From.ID, Payload: wire.Copy(d.Payload), Time: wire.Time(d.Time), Header: d.Header,
 		ContentType: d.ContentType, MessageID: d.ID, Topic: d.Topic, ResponseTopic: d.From.Inbox, Attempt: d.Attempt,
 		NotBefore: wire.Time(d.NotBefore), CacheKey: d.CacheKey, CacheTTL: time.Duration(d.CacheTTL), asked: asked,
@@ -140,8 +140,8 @@ func (s *Service) received(d *delivery.Delivery, asked *rpc.Responder) Message {
 
 // response returns the message of a response to the request with the given
 // content type and ID.
-func (s *Service) response(r *rpc.Response, contentType, id string) Message {
-	m := Message{
+func (s *Service) response(r *rpc.Response, contentType, id string) (m Message) {
+	m = Message{
 		FromName: r.From.Name, FromID: r.From.ID, Payload: r.Payload, Time: wire.Time(r.Time), Header: r.Header,
 		ContentType: cmp.Or(r.ContentType, contentType), MessageID: cmp.Or(r.MessageID, id), Attempt: 1,
 		Topic: s.inbox, ResponseTopic: r.From.Inbox, CacheHit: r.CacheHit, Err: r.Err, asked: r.Asked,

@@ -74,13 +74,13 @@ func (s *Service) send(l wait.Limit, m *Message) (*outbox.Batch, error) {
 	e := s.envelope(m)
 	if m.answers != nil {
 		e.ContentType = m.ContentType
-		return m.answers.Send(l, &e, nil)
+		return m.answers.Send(l, &e, outbox.Callback{})
 	}
 	dest, err := m.address().Resolve(s.instance.Roster.View())
 	if err != nil {
 		return nil, err
 	}
-	return s.instance.Outbox.Add(l, dest, &e, nil)
+	return s.instance.Outbox.Add(l, dest, &e, outbox.Callback{})
 }
 
 // outcome translates the result of a message's batch for its sender.

@@ -34,7 +34,7 @@ type Service struct {
 	observer Observer
 	inbox    string // the response topic
 	topics   names.TopicCache
-	ids      instance.MessageIDs
+	ids      *instance.MessageIDs
 
 	instance *instance.Instance // the connections, the roster, the outbox and the inbox
 	delivery *delivery.Engine   // the subscriptions
@@ -58,7 +58,7 @@ func start(c Config) *Service {
 		observer: c.Observer,
 		inbox:    names.Inbox(self.Token),
 		topics:   names.TopicCache{Space: self.Space},
-		ids:      instance.MessageIDs{Token: self.Token},
+		ids:      instance.NewMessageIDs(self.Token),
 		closed:   make(chan struct{}),
 	}
 	switch {

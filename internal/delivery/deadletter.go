@@ -68,7 +68,7 @@ type abandoned struct {
 	count       int
 }
 
-func (a abandoned) Published(err error) {
+func (a abandoned) Published(_ uint64, err error) {
 	log := a.engine.Logger.With("content_type", a.contentType, "count", a.count)
 	if err != nil {
 		log.Error("colony: messages for this instance outlived their handler, and are lost", "error", err)

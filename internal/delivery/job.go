@@ -79,7 +79,7 @@ func (j *Job) Respond(send func(outbox.Listener) (queued bool)) {
 // responded completes a request once its response is published, or cannot be.
 type responded bundle
 
-func (b *responded) Published(error) { (*bundle)(b).complete(1, true) }
+func (b *responded) Published(uint64, error) { (*bundle)(b).complete(1, true) }
 
 // Resume has the next free worker run work on a job that an earlier Work has
 // left unsettled. Meanwhile the job occupies no worker.

@@ -114,7 +114,7 @@ func (r *replacement) publish() {
 }
 
 // Published implements outbox.Listener.
-func (r *replacement) Published(err error) {
+func (r *replacement) Published(_ uint64, err error) {
 	switch e, onlyCopy := r.parent.sub.engine, r.parent.message == nil; {
 	case err == nil:
 	case onlyCopy && errors.Is(err, context.DeadlineExceeded) && !e.leaving():

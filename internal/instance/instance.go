@@ -39,14 +39,18 @@ func Identify(namespace, name, id string) names.Instance {
 
 // MessageIDs makes IDs that are unique across instances and restarts.
 type MessageIDs struct {
-	Token uint64
-	last  atomic.Uint64
+	prefix string
+	last   atomic.Uint64
+}
+
+// NewMessageIDs returns the IDs of the instance with a token.
+func NewMessageIDs(token uint64) *MessageIDs {
+	return &MessageIDs{prefix: strconv.FormatUint(token, 32) + "-"}
 }
 
 // Next returns a new ID.
 func (ids *MessageIDs) Next() string {
-	id := append(strconv.AppendUint(make([]byte, 0, 32), ids.Token, 32), '-')
-	return string(strconv.AppendUint(id, ids.last.Add(1), 32))
+	return string(strconv.AppendUint(append(make([]byte, 0, 32), ids.prefix...), ids.last.Add(1), 32))
 }
 
 // An Instance is one member of a colony.

@@ -16,7 +16,7 @@ import (
 func TestMessageIDsDifferWithinAndBetweenRuns(t *testing.T) {
 	seen := map[string]bool{}
 	for range 2 {
-		ids := MessageIDs{Token: Identify("", "app", "same").Token}
+		ids := NewMessageIDs(Identify("", "app", "same").Token)
 		for range 1000 {
 			seen[ids.Next()] = true
 		}

@@ -20,7 +20,14 @@ const (
 // A Listener learns how the publishing of an envelope ended. It is called on
 // the outbox's goroutine, and must not block.
 type Listener interface {
-	Published(err error)
+	Published(tag uint64, err error)
+}
+
+// A Callback names the Listener of an envelope. The tag lets one Listener serve
+// many envelopes. The zero value names none.
+type Callback struct {
+	Listener Listener
+	Tag      uint64
 }
 
 // A Batch is one NSQ message on its way out.
@@ -31,7 +38,7 @@ type Batch struct {
 	size      int     // its share of pending.bytes
 	due       time.Time
 	deadline  time.Time // the latest among its senders
-	listeners []Listener
+	callbacks []Callback
 
 	done chan struct{}
 	err  error // set before done is closed
@@ -47,22 +54,22 @@ func (b *Batch) Wait(l wait.Limit) error {
 
 // finish reports the result to everyone who waits, and frees the memory.
 func (b *Batch) finish(err error) {
-	for _, listener := range b.listeners {
-		listener.Published(err)
+	for _, c := range b.callbacks {
+		c.Listener.Published(c.Tag, err)
 	}
-	clear(b.listeners)
+	clear(b.callbacks)
 	if b.buffer != nil {
-		*b.buffer = buffer{b.body, b.listeners[:0]}
+		*b.buffer = buffer{b.body, b.callbacks[:0]}
 		buffers.Put(b.buffer)
 	}
-	b.body, b.listeners, b.err = nil, nil, err
+	b.body, b.callbacks, b.err = nil, nil, err
 	close(b.done)
 }
 
 // A buffer is the memory of a Batch, which a later one uses again.
 type buffer struct {
 	body      []byte
-	listeners []Listener
+	callbacks []Callback
 }
 
 var buffers = sync.Pool{New: func() any { return new(buffer) }}
@@ -96,7 +103,7 @@ func (p *pending) add(e *wire.Envelope, limit int) (*Batch, error) {
 	if len(body) > limit {
 		return nil, tooLarge(len(body), limit)
 	}
-	batch := &Batch{body: body, listeners: buf.listeners, buffer: buf, count: 1, due: due}
+	batch := &Batch{body: body, callbacks: buf.callbacks, buffer: buf, count: 1, due: due}
 	p.push(batch)
 	return batch, nil
 }

@@ -12,6 +12,7 @@ import (
 	"math"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/colonymq/colony/internal/broker"
@@ -30,6 +31,7 @@ type Outbox struct {
 	self      names.Instance
 	transport Transport
 	running   sync.WaitGroup
+	recent    atomic.Pointer[queue] // envelopes come in runs, so this spares most lookups
 
 	mu      sync.RWMutex
 	queues  map[Dest]*queue
@@ -43,8 +45,8 @@ func New(self names.Instance, t Transport) *Outbox {
 }
 
 // Add encodes an envelope into the next bundle for a destination, and returns
-// that bundle. It waits while too much is queued there. The listener may be nil.
-func (o *Outbox) Add(l wait.Limit, d Dest, e *wire.Envelope, listener Listener) (*Batch, error) {
+// that bundle. It waits while too much is queued there.
+func (o *Outbox) Add(l wait.Limit, d Dest, e *wire.Envelope, c Callback) (*Batch, error) {
 	limit := o.transport.MaxMessage() - wire.Headroom
 	if len(e.Payload) > limit {
 		return nil, tooLarge(len(e.Payload), limit)
@@ -56,7 +58,7 @@ func (o *Outbox) Add(l wait.Limit, d Dest, e *wire.Envelope, listener Listener) 
 	defer q.mu.Unlock()
 	batch, err := q.add(e, limit)
 	if err == nil {
-		q.enqueued(batch, l, listener)
+		q.enqueued(batch, l, c)
 	}
 	return batch, err
 }
@@ -64,14 +66,14 @@ func (o *Outbox) Add(l wait.Limit, d Dest, e *wire.Envelope, listener Listener) 
 // Notify sends a step of flow control to an instance without waiting. It may be
 // lost, so it is for news whose cause will come up again.
 func (o *Outbox) Notify(instance uint64, e *wire.Envelope) {
-	_, _ = o.Add(wait.Instant(time.Second), Dest{Kind: wire.Replies, Instance: instance}, e, nil)
+	_, _ = o.Add(wait.Instant(time.Second), Dest{Kind: wire.Replies, Instance: instance}, e, Callback{})
 }
 
 // AddWhole queues a body that is to be one NSQ message as it is. The caller must
 // not change the body afterwards. Like Add, it waits for room.
 func (o *Outbox) AddWhole(l wait.Limit, d Dest, body []byte) (*Batch, error) {
 	batch := &Batch{body: body}
-	return batch, o.push(l, d, maxQueued, batch, nil)
+	return batch, o.push(l, d, maxQueued, batch, Callback{})
 }
 
 // Republish queues a body that takes the place of received messages, and has
@@ -79,12 +81,12 @@ func (o *Outbox) AddWhole(l wait.Limit, d Dest, body []byte) (*Batch, error) {
 // messages already and this may be their only copy. The listener always learns
 // the result, at the latest after the timeout.
 func (o *Outbox) Republish(timeout time.Duration, d Dest, body []byte, due time.Time, listener Listener) {
-	if err := o.push(wait.Instant(timeout), d, math.MaxInt, &Batch{body: body, due: due}, listener); err != nil {
-		listener.Published(err)
+	if err := o.push(wait.Instant(timeout), d, math.MaxInt, &Batch{body: body, due: due}, Callback{Listener: listener}); err != nil {
+		listener.Published(0, err)
 	}
 }
 
-func (o *Outbox) push(l wait.Limit, d Dest, room int, batch *Batch, listener Listener) error {
+func (o *Outbox) push(l wait.Limit, d Dest, room int, batch *Batch, c Callback) error {
 	if limit := o.transport.MaxMessage(); len(batch.body) > limit {
 		return tooLarge(len(batch.body), limit)
 	}
@@ -94,7 +96,7 @@ func (o *Outbox) push(l wait.Limit, d Dest, room int, batch *Batch, listener Lis
 	}
 	defer q.mu.Unlock()
 	q.push(batch)
-	q.enqueued(batch, l, listener)
+	q.enqueued(batch, l, c)
 	return nil
 }
 
@@ -135,6 +137,7 @@ func (o *Outbox) lock(l wait.Limit, d Dest, room int) (*queue, error) {
 			return q, nil
 		}
 		q.mu.Unlock()
+		o.recent.CompareAndSwap(q, nil) // it may have been removed
 		if err := q.awaitRoom(l, room); err != nil {
 			return nil, err
 		}
@@ -144,14 +147,18 @@ func (o *Outbox) lock(l wait.Limit, d Dest, room int) (*queue, error) {
 
 // queue returns a destination's queue, or nil if the outbox is closed.
 func (o *Outbox) queue(d Dest) *queue {
+	if q := o.recent.Load(); q != nil && q.dest == d {
+		return q
+	}
 	o.mu.RLock()
 	q := o.queues[d]
 	o.mu.RUnlock()
 	if q != nil {
+		o.recent.Store(q)
 		return q
 	}
 
-	q = &queue{outbox: o}
+	q = &queue{outbox: o, dest: d}
 	q.header = wire.Header{Kind: d.Kind, Token: o.self.Token, Name: o.self.Name, ID: o.self.ID, ContentType: d.ContentType}
 	q.route, q.header.Scope = routeTo(o.self.Space, d)
 

@@ -93,7 +93,7 @@ func within(t *testing.T, d time.Duration) wait.Limit {
 }
 
 func add(t *testing.T, o *Outbox, d Dest, e wire.Envelope) *Batch {
-	b, err := o.Add(within(t, time.Minute), d, &e, nil)
+	b, err := o.Add(within(t, time.Minute), d, &e, Callback{})
 	require.NoError(t, err)
 	return b
 }
@@ -134,7 +134,7 @@ func TestABundleIsClosedAtEitherSizeOrAnotherDueTime(t *testing.T) {
 
 func TestAnEnvelopeLeavesRoomForTheHeaderOfItsRetry(t *testing.T) {
 	o := newOutbox(t, new(fakeTransport))
-	_, err := o.Add(within(t, time.Minute), jobs, &wire.Envelope{Payload: make([]byte, maxMessage-wire.Headroom-1)}, nil)
+	_, err := o.Add(within(t, time.Minute), jobs, &wire.Envelope{Payload: make([]byte, maxMessage-wire.Headroom-1)}, Callback{})
 	assert.ErrorIs(t, err, broker.ErrTooLarge)
 }
 
@@ -162,7 +162,7 @@ func TestABatchFailsAtItsDeadlineOrWhenTryingCannotHelp(t *testing.T) {
 	for cause, takes := range map[error]time.Duration{down: time.Second, roster.ErrGone: 0, broker.ErrClosed: 0} {
 		synctest.Test(t, func(t *testing.T) {
 			o, start := newOutbox(t, &fakeTransport{answer: func(int, int) (int, error) { return 0, cause }}), time.Now()
-			b, err := o.Add(within(t, time.Second), jobs, new(wire.Envelope), nil)
+			b, err := o.Add(within(t, time.Second), jobs, new(wire.Envelope), Callback{})
 			require.NoError(t, err)
 			assert.ErrorIs(t, b.Wait(within(t, time.Hour)), cause)
 			assert.InDelta(t, takes, time.Since(start), float64(100*time.Millisecond))
@@ -190,7 +190,7 @@ func TestAFullQueueMakesItsOwnSendersWait(t *testing.T) {
 		for range 8 {
 			add(t, o, jobs, large)
 		}
-		_, err := o.Add(within(t, time.Second), jobs, &large, nil)
+		_, err := o.Add(within(t, time.Second), jobs, &large, Callback{})
 		require.ErrorIs(t, err, context.DeadlineExceeded)
 
 		start := time.Now()

@@ -24,6 +24,7 @@ var errHeld = errors.New("the receiver is behind with its direct messages")
 // while it has batches.
 type queue struct {
 	outbox    *Outbox
+	dest      Dest
 	route     Route
 	shrunk    wait.Signal // fires when pending.bytes falls
 	heldUntil atomic.Pointer[time.Time]
@@ -49,12 +50,12 @@ func (q *queue) awaitRoom(l wait.Limit, room int) error {
 
 // enqueued records who waits for a pending batch, and starts a flush if none is
 // running. The caller holds mu.
-func (q *queue) enqueued(b *Batch, l wait.Limit, listener Listener) {
+func (q *queue) enqueued(b *Batch, l wait.Limit, c Callback) {
 	if l.Deadline.After(b.deadline) {
 		b.deadline = l.Deadline
 	}
-	if listener != nil {
-		b.listeners = append(b.listeners, listener)
+	if c.Listener != nil {
+		b.callbacks = append(b.callbacks, c)
 	}
 	if !q.flushing {
 		q.flushing = true

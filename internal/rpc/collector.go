@@ -120,5 +120,14 @@ func (c *collector) discard() {
 	for i := c.head; i < len(c.unread); i++ {
 		c.refuse(&c.unread[i])
 	}
-	c.unread, c.head, c.done = nil, 0, true
+	c.unread, c.peers, c.head, c.done = emptied(c.unread), emptied(c.peers), 0, true
+}
+
+// emptied returns s without its elements. It keeps the memory for the next
+// request, unless that is much.
+func emptied[E any](s []E) []E {
+	if clear(s); cap(s) > 16 {
+		return nil
+	}
+	return s[:0]
 }

@@ -73,7 +73,8 @@ type Endpoint struct {
 
 // New returns an Endpoint. Close it when the instance stops.
 func New(config Config) *Endpoint {
-	ep := &Endpoint{Config: config, streams: streams{open: map[uint64]*Stream{}, opened: wait.NewWakeup()}}
+	ep := &Endpoint{Config: config, streams: streams{opened: wait.NewWakeup()}}
+	ep.streams.slots.Store(new([]*Stream))
 	ep.closed, ep.abandon = context.WithCancel(context.Background())
 	var ctx context.Context
 	ctx, ep.stop = context.WithCancel(context.Background())
@@ -111,7 +112,9 @@ func (ep *Endpoint) Close(l wait.Limit) error {
 	ep.stop()
 	ep.sweeping.Wait()
 	for _, st := range ep.streams.close() {
-		st.update(func(c *collector) { c.end(broker.ErrClosed) })
+		st.mu.Lock()
+		st.end(broker.ErrClosed)
+		st.unlockAndWake()
 	}
 	return ep.readers.Wait(l)
 }

@@ -45,6 +45,9 @@ type members interface {
 // peerOf returns the responder of a reply, or nil if the reply is not wanted. A
 // responder that has started since the request was sent is added.
 func (c *collector) peerOf(r *Response, e *wire.Envelope) *peer {
+	if c.done {
+		return nil
+	}
 	from := r.From
 	i := slices.IndexFunc(c.peers, func(p peer) bool {
 		return p.shared == e.Shared && (p.token == from.Token || p.shared && p.name == from.Name)
@@ -57,7 +60,7 @@ func (c *collector) peerOf(r *Response, e *wire.Envelope) *peer {
 		p.token, p.id = from.Token, from.ID
 	}
 	// If a request has run twice, only the replica that answered first is heard.
-	if c.done || p.done || p.token != from.Token {
+	if p.done || p.token != from.Token {
 		return nil
 	}
 	r.peer, p.endless = int32(i), e.Endless

@@ -1,5 +1,7 @@
 package rpc
 
+import "sync/atomic"
+
 // maxBuffered bounds the capacity of the channel that Read makes.
 const maxBuffered = 16
 
@@ -12,6 +14,7 @@ func Read[M any](st *Stream, convert func(Response) M, read func(<-chan M)) {
 	f.responses = make(chan M, min(max(len(st.peers), 1), maxBuffered))
 	st.forward = f.forward
 	st.unlock()
+	f.users.Store(2)
 	f.forward()
 	st.endpoint.readers.Go(func() {
 		defer f.stop()
@@ -26,6 +29,7 @@ type forwarder[M any] struct {
 	stream    *Stream
 	convert   func(Response) M
 	responses chan M
+	users     atomic.Int32 // the reader and the channel; the stream is closed after both
 
 	// The stream's lock guards these.
 	active  bool          // some goroutine is moving responses, or has closed the channel
@@ -65,6 +69,7 @@ func (f *forwarder[M]) move(stopped <-chan struct{}) {
 		if !found {
 			if done {
 				close(f.responses)
+				f.release()
 			}
 			return
 		}
@@ -81,18 +86,29 @@ func (f *forwarder[M]) send(m M, stopped <-chan struct{}) {
 	case f.responses <- m:
 	case <-stopped:
 	case <-f.stream.endpoint.closed.Done():
-		f.stream.Close()
+		f.discard()
 	}
 }
 
-// stop closes the stream and the channel, once the reader has returned.
-func (f *forwarder[M]) stop() {
-	f.stream.Close()
+// discard ends the stream without its unread responses.
+func (f *forwarder[M]) discard() (stopped chan struct{}) {
 	f.stream.mu.Lock()
-	stopped := f.stopped
-	f.stream.unlock()
-	if stopped != nil {
+	defer f.stream.unlock()
+	f.stream.discard()
+	return f.stopped
+}
+
+// stop closes the channel and the stream, once the reader has returned.
+func (f *forwarder[M]) stop() {
+	if stopped := f.discard(); stopped != nil {
 		close(stopped)
 	}
 	f.forward()
+	f.release()
+}
+
+func (f *forwarder[M]) release() {
+	if f.users.Add(-1) == 0 {
+		f.stream.Close()
+	}
 }

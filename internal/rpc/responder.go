@@ -41,14 +41,14 @@ type Responder struct {
 }
 
 // Send queues the next response. The batch is nil if nobody wants it.
-func (r *Responder) Send(l wait.Limit, e *wire.Envelope, listener outbox.Listener) (*outbox.Batch, error) {
+func (r *Responder) Send(l wait.Limit, e *wire.Envelope, c outbox.Callback) (*outbox.Batch, error) {
 	if r.endpoint == nil {
 		return nil, nil
 	}
 	if wanted, err := r.reserve(l, e); !wanted {
 		return nil, err
 	}
-	batch, err := r.add(l, e, listener)
+	batch, err := r.add(l, e, c)
 
 	r.mu.Lock()
 	defer r.mu.Unlock()
@@ -102,10 +102,10 @@ func (r *Responder) reserve(l wait.Limit, e *wire.Envelope) (wanted bool, err er
 	return true, nil
 }
 
-func (r *Responder) add(l wait.Limit, e *wire.Envelope, listener outbox.Listener) (*outbox.Batch, error) {
+func (r *Responder) add(l wait.Limit, e *wire.Envelope, c outbox.Callback) (*outbox.Batch, error) {
 	e.Answer, e.Shared, e.Endless = r.ask, r.shared, r.endless
 	// The node by which the request came is one that the caller can reach.
-	return r.endpoint.Outbox.Add(l, outbox.Dest{Kind: wire.Replies, Instance: r.to.Token, Via: r.to.Via}, e, listener)
+	return r.endpoint.Outbox.Add(l, outbox.Dest{Kind: wire.Replies, Instance: r.to.Token, Via: r.to.Via}, e, c)
 }
 
 // awaitCredit sends a Pause, and waits a while for its answer.
@@ -113,7 +113,7 @@ func (r *Responder) awaitCredit(l wait.Limit, id, seq uint64, changed <-chan str
 	ep := r.endpoint
 	ep.pauses.Store(id, r)
 	defer ep.pauses.Delete(id)
-	if _, err := r.add(l, &wire.Envelope{Step: wire.Pause, Ask: id, Seq: seq}, nil); err != nil {
+	if _, err := r.add(l, &wire.Envelope{Step: wire.Pause, Ask: id, Seq: seq}, outbox.Callback{}); err != nil {
 		return err
 	}
 	ctx, cancel := l.Within(repeatPause)

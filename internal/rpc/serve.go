@@ -89,12 +89,12 @@ func (in *incoming) respond(e *wire.Envelope) {
 			in.end(e) // the caller has its own error by now
 			return false
 		}
-		l := ep.Timeout.Limit(in.job.Context(), now)
-		batch, err := in.Send(l, e, listener)
+		l, c := ep.Timeout.Limit(in.job.Context(), now), outbox.Callback{Listener: listener}
+		batch, err := in.Send(l, e, c)
 		if err != nil && e.Step != wire.Done {
 			failure := ep.failed(fmt.Errorf("response: %w", err))
 			failure.Time = e.Time
-			batch, err = in.Send(l, failure, listener)
+			batch, err = in.Send(l, failure, c)
 		}
 		return batch != nil && err == nil
 	})

@@ -2,11 +2,11 @@ package rpc
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"sync"
 	"time"
 
+	"github.com/colonymq/colony/internal/broker"
 	"github.com/colonymq/colony/internal/delivery"
 	"github.com/colonymq/colony/internal/outbox"
 	"github.com/colonymq/colony/internal/roster"
@@ -26,24 +26,20 @@ type Request struct {
 // A Stream is the caller's end of one request, for one reader.
 type Stream struct {
 	endpoint *Endpoint
-	id       uint64
 	wakeup   wait.Wakeup // tells Next that the collector may have changed
 
-	mu sync.Mutex
+	mu   sync.Mutex
+	id   uint64 // the correlation ID
+	open bool
 	collector
 	forward func() // set by Read, and called in place of a wakeup
-	// Room for the usual case, in the same allocation.
-	onePeer     [1]peer
-	oneResponse [1]Response
 }
 
 // Call sends a request that expires at the limit's deadline. It fails with
 // outbox.ErrNoResponders if nobody would answer. The caller must close the stream.
 func (ep *Endpoint) Call(l wait.Limit, req *Request) (*Stream, error) {
 	req.Deadline = wire.Nanos(l.Deadline)
-	st := &Stream{endpoint: ep, wakeup: wait.NewWakeup()}
-	st.deadline = l.Deadline
-	_, err := st.send(l, req, (*sent)(st))
+	st, _, err := ep.send(l, req, l.Deadline)
 	return st, err
 }
 
@@ -51,32 +47,39 @@ func (ep *Endpoint) Call(l wait.Limit, req *Request) (*Stream, error) {
 // yet. The batch is nil if there was nothing to send. The caller must close the
 // stream, or give it to [Read].
 func (ep *Endpoint) Request(l wait.Limit, req *Request) (*Stream, *outbox.Batch, error) {
-	st := &Stream{endpoint: ep}
-	st.notBefore = wire.Time(req.NotBefore)
-	batch, err := st.send(l, req, nil)
-	return st, batch, err
+	return ep.send(l, req, time.Time{})
 }
 
-func (st *Stream) send(l wait.Limit, req *Request, listener outbox.Listener) (batch *outbox.Batch, err error) {
-	ep := st.endpoint
-	st.contentType, st.peers, st.unread = req.To.ContentType, st.onePeer[:0], st.oneResponse[:0]
-	dest, err := st.expect(ep.Roster.View(), req)
-	if err == nil {
-		err = ep.streams.add(st)
+func (ep *Endpoint) send(l wait.Limit, req *Request, deadline time.Time) (st *Stream, batch *outbox.Batch, err error) {
+	st, view := ep.streams.take(ep), ep.Roster.View()
+	st.mu.Lock()
+	st.id, st.open = st.id+1<<slotBits, true
+	st.collector = collector{
+		contentType: req.To.ContentType, deadline: deadline, notBefore: wire.Time(req.NotBefore), peers: st.peers, unread: st.unread,
 	}
-	if err != nil {
-		return nil, err
+	dest, err := st.expect(view, req)
+	req.Ask = st.id
+	st.mu.Unlock()
+
+	var c outbox.Callback
+	if !deadline.IsZero() { // the caller of a Request waits for the batch itself
+		c = outbox.Callback{Listener: &ep.streams, Tag: req.Ask}
 	}
-	if req.Ask = st.id; req.Answers != nil {
+	switch {
+	case err != nil:
+	case ep.streams.slots.Load() == nil:
+		err = broker.ErrClosed
+	case req.Answers != nil:
 		req.ContentType = req.To.ContentType
-		batch, err = req.Answers.Send(l, &req.Envelope, listener)
-	} else {
-		batch, err = ep.Outbox.Add(l, dest, &req.Envelope, listener)
+		batch, err = req.Answers.Send(l, &req.Envelope, c)
+	default:
+		batch, err = ep.Outbox.Add(l, dest, &req.Envelope, c)
 	}
 	if err != nil {
 		st.Close()
+		return nil, nil, err
 	}
-	return batch, err
+	return st, batch, nil
 }
 
 // expect adds a peer for each responder that will get a request, and returns
@@ -115,19 +118,6 @@ func (c *collector) expect(v *roster.View, req *Request) (dest outbox.Dest, err 
 	return dest, outbox.ErrNoResponders
 }
 
-// sent ends a stream whose request could not be published.
-type sent Stream
-
-func (st *sent) Published(err error) {
-	if err == nil {
-		return
-	}
-	if errors.Is(err, roster.ErrGone) {
-		err = fmt.Errorf("%w: %w", ErrResponderLost, err)
-	}
-	(*Stream)(st).update(func(c *collector) { c.end(err) })
-}
-
 // deliver passes a reply to its stream.
 func (ep *Endpoint) deliver(from *delivery.Origin, e *wire.Envelope) {
 	r := newResponse(from, e)
@@ -137,8 +127,9 @@ func (ep *Endpoint) deliver(from *delivery.Origin, e *wire.Envelope) {
 	case e.Step == wire.Lost:
 		r.Time = time.Now().UnixNano()
 	}
-	if st := ep.streams.get(e.Answer); st != nil {
-		st.update(func(c *collector) { c.add(&r, e) })
+	if st := ep.streams.lock(e.Answer); st != nil {
+		st.add(&r, e)
+		st.unlockAndWake()
 	} else if e.Step == wire.Pause {
 		ep.grant(grant{responder: from.Token, pause: e.Ask, stop: true})
 	}
@@ -152,11 +143,9 @@ func (ep *Endpoint) grant(g grant) {
 	ep.Outbox.Notify(g.responder, &e)
 }
 
-// update changes the collector, and wakes the reader if there is something for it.
-func (st *Stream) update(change func(*collector)) {
-	st.mu.Lock()
-	change(&st.collector)
-	readable, forward := st.done || st.head < len(st.unread), st.forward
+// unlockAndWake is unlock, and wakes the reader if there is something for it.
+func (st *Stream) unlockAndWake() {
+	readable, forward := st.open && (st.done || st.head < len(st.unread)), st.forward
 	st.unlock()
 	if readable && forward != nil {
 		forward()
@@ -215,10 +204,12 @@ func (st *Stream) First(ctx context.Context, best *Response) error {
 	return nil
 }
 
-// Close drops the responses that are unread or still to come.
+// Close drops the responses that are unread or still to come. The stream must
+// not be used afterwards.
 func (st *Stream) Close() {
-	st.endpoint.streams.remove(st.id)
 	st.mu.Lock()
 	st.discard()
+	st.open, st.forward = false, nil
 	st.unlock()
+	st.endpoint.streams.release(st)
 }

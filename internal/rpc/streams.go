@@ -2,12 +2,13 @@ package rpc
 
 import (
 	"context"
-	"maps"
-	"slices"
+	"errors"
+	"fmt"
 	"sync"
+	"sync/atomic"
 	"time"
 
-	"github.com/colonymq/colony/internal/broker"
+	"github.com/colonymq/colony/internal/roster"
 	"github.com/colonymq/colony/internal/wait"
 )
 
@@ -15,72 +16,114 @@ import (
 // responders.
 const sweepInterval = 250 * time.Millisecond
 
-// streams holds the open streams of an instance by their correlation IDs.
-type streams struct {
-	opened wait.Wakeup // sent when a stream opens while idle is set
+// slotBits is the number of low bits of a correlation ID that name a slot.
+const slotBits = 28
 
-	mu     sync.Mutex
-	open   map[uint64]*Stream // nil once closed
-	lastID uint64
-	idle   bool // the last sweep found no stream
+// streams holds the streams of an instance.
+//
+// A Stream serves one request after another, and keeps its slot. A correlation
+// ID is the slot and, above it, how often the slot has been used. A call thus
+// allocates no stream, and a reply finds its stream without a lock that all
+// calls would share.
+type streams struct {
+	slots  atomic.Pointer[[]*Stream] // it only grows, under mu; nil once closed
+	opened wait.Wakeup               // sent when a stream opens while idle is set
+
+	_    [64]byte // keeps what each call writes off the cache line that each reply reads
+	mu   sync.Mutex
+	free []*Stream
+	idle bool // the last sweep found no open stream
+	_    [64]byte
 }
 
-// add gives a stream its ID.
-func (ss *streams) add(st *Stream) error {
+// take returns a stream that is not in use. After close it has no slot.
+func (ss *streams) take(ep *Endpoint) *Stream {
 	ss.mu.Lock()
 	defer ss.mu.Unlock()
-	if ss.open == nil {
-		return broker.ErrClosed
-	}
 	if ss.idle {
 		ss.idle = false
 		ss.opened.Send()
 	}
-	ss.lastID++
-	st.id, ss.open[ss.lastID] = ss.lastID, st
-	return nil
+	if last := len(ss.free) - 1; last >= 0 {
+		st := ss.free[last]
+		ss.free = ss.free[:last]
+		return st
+	}
+	st := &Stream{endpoint: ep, wakeup: wait.NewWakeup()}
+	if slots := ss.slots.Load(); slots != nil {
+		st.id = uint64(len(*slots))
+		ss.slots.Store(new(append(*slots, st)))
+	}
+	return st
 }
 
-func (ss *streams) get(id uint64) *Stream {
+func (ss *streams) release(st *Stream) {
 	ss.mu.Lock()
 	defer ss.mu.Unlock()
-	return ss.open[id]
+	ss.free = append(ss.free, st)
 }
 
-func (ss *streams) remove(id uint64) {
-	ss.mu.Lock()
-	defer ss.mu.Unlock()
-	delete(ss.open, id)
+// lock returns the open stream with a correlation ID, locked, or nil.
+func (ss *streams) lock(id uint64) *Stream {
+	slots, slot := ss.slots.Load(), id&(1<<slotBits-1)
+	if slots == nil || slot >= uint64(len(*slots)) {
+		return nil
+	}
+	st := (*slots)[slot]
+	st.mu.Lock()
+	if st.id != id || !st.open {
+		st.mu.Unlock()
+		return nil
+	}
+	return st
 }
 
+// list returns all streams, or none if none is in use.
 func (ss *streams) list() []*Stream {
 	ss.mu.Lock()
 	defer ss.mu.Unlock()
-	ss.idle = len(ss.open) == 0
-	return slices.Collect(maps.Values(ss.open))
+	slots := *ss.slots.Load()
+	if ss.idle = len(ss.free) == len(slots); ss.idle {
+		return nil
+	}
+	return slots
 }
 
-// close returns the open streams, and refuses new ones.
+// close returns all streams, and makes those that open later fail.
 func (ss *streams) close() []*Stream {
 	ss.mu.Lock()
 	defer ss.mu.Unlock()
-	open := slices.Collect(maps.Values(ss.open))
-	ss.open = nil
-	return open
+	return *ss.slots.Swap(nil)
+}
+
+// Published ends the stream whose request could not be published.
+func (ss *streams) Published(id uint64, err error) {
+	if err == nil {
+		return
+	}
+	if errors.Is(err, roster.ErrGone) {
+		err = fmt.Errorf("%w: %w", ErrResponderLost, err)
+	}
+	if st := ss.lock(id); st != nil {
+		st.end(err)
+		st.unlockAndWake()
+	}
 }
 
 // sweep ends the streams that have run out of time or will never finish. It
 // sleeps while no stream is open.
 func (ep *Endpoint) sweep(ctx context.Context) {
 	for wait.Sleep(ctx, min(sweepInterval, ep.Timeout.Duration/16), nil) {
-		open := ep.streams.list()
-		if len(open) == 0 {
+		all := ep.streams.list()
+		if len(all) == 0 {
 			_ = wait.On(ctx).For(ep.streams.opened) // the loop's condition sees the end of ctx
 			continue
 		}
 		view, now, waiting := ep.Roster.View(), time.Now(), false
-		for _, st := range open {
-			st.update(func(c *collector) { waiting = c.check(tempView{view, ep.Roster}, now, ep.Timeout.Duration) || waiting })
+		for _, st := range all {
+			st.mu.Lock()
+			waiting = st.open && st.check(tempView{view, ep.Roster}, now, ep.Timeout.Duration) || waiting
+			st.unlockAndWake()
 		}
 		if waiting {
 			ep.Roster.Hurry()
