@@ -7,11 +7,12 @@ import (
 	"net"
 	"os"
 	"slices"
+	"strconv"
+	"strings"
 	"sync/atomic"
 	"testing"
 	"time"
 
-	"github.com/prometheus/procfs"
 	"github.com/stretchr/testify/require"
 
 	"github.com/colonymq/colony/internal/testbed"
@@ -21,8 +22,7 @@ import (
 type meter struct {
 	t       *testing.T
 	cluster *testbed.Cluster
-	self    procfs.Proc
-	brokers procfs.Procs
+	brokers []int // process IDs
 	// The last message counts that were seen, kept because nsqd forgets those of
 	// a topic or channel that it removes.
 	topics, channels map[string]int
@@ -32,16 +32,20 @@ type meter struct {
 
 // newMeter takes every child of this process for a server of the cluster.
 func newMeter(t *testing.T, cluster *testbed.Cluster) *meter {
-	self, err := procfs.Self()
+	entries, err := os.ReadDir("/proc")
 	require.NoError(t, err)
-	procs, err := procfs.AllProcs()
-	require.NoError(t, err)
-	brokers := slices.DeleteFunc(procs, func(p procfs.Proc) bool {
-		stat, err := p.Stat()
-		return err != nil || stat.PPID != os.Getpid()
-	})
+	var brokers []int
+	for _, entry := range entries {
+		pid, err := strconv.Atoi(entry.Name())
+		if err != nil {
+			continue
+		}
+		if stat, err := readProcStat(pid); err == nil && stat.parent == os.Getpid() {
+			brokers = append(brokers, pid)
+		}
+	}
 	require.Len(t, brokers, 1+len(cluster.Nodes()))
-	return &meter{t: t, cluster: cluster, self: self, brokers: brokers, topics: map[string]int{}, channels: map[string]int{}}
+	return &meter{t: t, cluster: cluster, brokers: brokers, topics: map[string]int{}, channels: map[string]int{}}
 }
 
 // dial is a Config.Dial that counts.
@@ -110,7 +114,7 @@ func (m *meter) measure(f func()) cost {
 // read returns the totals so far.
 func (m *meter) read() [quantities]float64 {
 	used := [quantities]float64{
-		instanceCPU:     m.cpu(m.self),
+		instanceCPU:     m.cpu(os.Getpid()),
 		brokerCPU:       m.cpu(m.brokers...),
 		heartbeats:      float64(m.heartbeats.Load()),
 		nsqdRequests:    float64(m.nsqdRequests.Load()),
@@ -134,13 +138,36 @@ func (m *meter) read() [quantities]float64 {
 	return used
 }
 
-func (m *meter) cpu(procs ...procfs.Proc) (milliseconds float64) {
-	for _, p := range procs {
-		stat, err := p.Stat()
+func (m *meter) cpu(pids ...int) (milliseconds float64) {
+	for _, pid := range pids {
+		stat, err := readProcStat(pid)
 		require.NoError(m.t, err)
-		milliseconds += 1000 * stat.CPUTime()
+		milliseconds += 1000 * stat.cpu.Seconds()
 	}
 	return milliseconds
+}
+
+// A procStat is what a meter needs from /proc/PID/stat.
+type procStat struct {
+	parent int
+	cpu    time.Duration // in user and kernel mode together
+}
+
+func readProcStat(pid int) (procStat, error) {
+	const tick = time.Second / 100 // Linux's USER_HZ
+	line, err := os.ReadFile(fmt.Sprintf("/proc/%d/stat", pid))
+	if err != nil {
+		return procStat{}, err
+	}
+	// The command's name, in parentheses, may itself hold spaces and parentheses.
+	// fields[0] is the field after it, which proc(5) numbers 3.
+	fields := strings.Fields(string(line[bytes.LastIndexByte(line, ')')+1:]))
+	if len(fields) < 13 {
+		return procStat{}, fmt.Errorf("process %d has too short a stat line: %q", pid, line)
+	}
+	var parent, user, kernel int
+	_, err = fmt.Sscan(fields[1]+" "+fields[11]+" "+fields[12], &parent, &user, &kernel)
+	return procStat{parent, time.Duration(user+kernel) * tick}, err
 }
 
 func (c cost) perSecond() cost {
