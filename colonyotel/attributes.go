@@ -6,7 +6,6 @@ import (
 	"strings"
 
 	"go.opentelemetry.io/otel/attribute"
-	semconv "go.opentelemetry.io/otel/semconv/v1.45.0"
 
 	"github.com/colonymq/colony"
 )
@@ -19,31 +18,31 @@ const (
 // serviceAttributes are on every span and metric.
 func serviceAttributes(service, contentType string) []attribute.KeyValue {
 	attrs := make([]attribute.KeyValue, 0, 7) // room for those of an operation that fails
-	attrs = append(attrs, semconv.MessagingSystemNameKey.String("nsq"), serviceKey.String(text(service)))
+	attrs = append(attrs, systemKey.String("nsq"), serviceKey.String(text(service)))
 	if contentType != "" {
-		attrs = append(attrs, semconv.MessagingDestinationName(text(contentType)))
+		attrs = append(attrs, destinationKey.String(text(contentType)))
 	}
 	return attrs
 }
 
 // operationAttributes have few enough values for a metric.
 func operationAttributes(a colony.Activity) []attribute.KeyValue {
-	attrs := append(serviceAttributes(a.Service, a.Message.ContentType), semconv.MessagingOperationName(string(a.Operation)))
-	switch group := semconv.MessagingConsumerGroupName(text(a.Service)); a.Operation {
+	attrs := append(serviceAttributes(a.Service, a.Message.ContentType), operationNameKey.String(string(a.Operation)))
+	switch group := consumerGroupKey.String(text(a.Service)); a.Operation {
 	case colony.Handling:
-		return append(attrs, semconv.MessagingOperationTypeProcess, group)
+		return append(attrs, operationTypeKey.String("process"), group)
 	case colony.Consuming:
-		return append(attrs, semconv.MessagingOperationTypeReceive, group)
+		return append(attrs, operationTypeKey.String("receive"), group)
 	default:
-		return append(attrs, semconv.MessagingOperationTypeSend)
+		return append(attrs, operationTypeKey.String("send"))
 	}
 }
 
 // messageAttributes differ from message to message, and so are for spans only.
 func messageAttributes(a colony.Activity) []attribute.KeyValue {
-	attrs := []attribute.KeyValue{semconv.MessagingMessageBodySize(len(a.Message.Payload))}
+	attrs := []attribute.KeyValue{bodySizeKey.Int(len(a.Message.Payload))}
 	if id := a.Message.MessageID; id != "" {
-		attrs = append(attrs, semconv.MessagingMessageID(text(id)))
+		attrs = append(attrs, messageIDKey.String(text(id)))
 	}
 	if receives(a.Operation) {
 		attrs = append(attrs, attemptKey.Int(a.Message.Attempt))
@@ -70,7 +69,7 @@ func errorType(err error) string {
 	if e, ok := errors.AsType[*colony.Error](err); ok && e != nil && e.Code != "" {
 		return text(e.Code)
 	}
-	return semconv.ErrorTypeOther.Value.AsString()
+	return otherErrorType
 }
 
 // text makes a string fit for export. colony's names may hold any bytes, but

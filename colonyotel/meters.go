@@ -1,22 +1,23 @@
 package colonyotel
 
 import (
+	"cmp"
 	"context"
 	"time"
 
 	"go.opentelemetry.io/otel"
 	"go.opentelemetry.io/otel/attribute"
 	"go.opentelemetry.io/otel/metric"
-	"go.opentelemetry.io/otel/semconv/v1.45.0/messagingconv"
+	"go.opentelemetry.io/otel/metric/noop"
 
 	"github.com/colonymq/colony"
 )
 
 type meters struct {
-	sent       messagingconv.ClientSentMessages
-	consumed   messagingconv.ClientConsumedMessages
-	operations messagingconv.ClientOperationDuration
-	processing messagingconv.ProcessDuration
+	sent       metric.Int64Counter
+	consumed   metric.Int64Counter
+	operations metric.Float64Histogram
+	processing metric.Float64Histogram
 	counters   map[colony.Counter]metric.Int64Counter
 }
 
@@ -25,13 +26,18 @@ func newMeters(m metric.Meter) meters {
 	buckets := metric.WithExplicitBucketBoundaries(
 		.0001, .00025, .0005, .001, .0025, .005, .01, .025, .05, .1, .25, .5, 1, 2.5, 5, 10, 30)
 	counter := func(name, unit, description string) metric.Int64Counter {
-		return usable(m.Int64Counter(name, metric.WithUnit(unit), metric.WithDescription(description)))
+		c, err := m.Int64Counter(name, metric.WithUnit(unit), metric.WithDescription(description))
+		return usable[metric.Int64Counter](c, err, noop.Int64Counter{})
+	}
+	histogram := func(name, description string) metric.Float64Histogram {
+		h, err := m.Float64Histogram(name, metric.WithUnit("s"), metric.WithDescription(description), buckets)
+		return usable[metric.Float64Histogram](h, err, noop.Float64Histogram{})
 	}
 	return meters{
-		sent:       usable(messagingconv.NewClientSentMessages(m)),
-		consumed:   usable(messagingconv.NewClientConsumedMessages(m)),
-		operations: usable(messagingconv.NewClientOperationDuration(m, buckets)),
-		processing: usable(messagingconv.NewProcessDuration(m, buckets)),
+		sent:       counter("messaging.client.sent.messages", "{message}", "Number of messages producer attempted to send to the broker."),
+		consumed:   counter("messaging.client.consumed.messages", "{message}", "Number of messages that were delivered to the application."),
+		operations: histogram("messaging.client.operation.duration", "Duration of messaging operation initiated by a producer or consumer client."),
+		processing: histogram("messaging.process.duration", "Duration of processing operation."),
 		counters: map[colony.Counter]metric.Int64Counter{
 			colony.Retried:      counter("colony.retries", "{message}", "Events scheduled for another attempt."),
 			colony.DeadLettered: counter("colony.dead_letters", "{message}", "Messages given up."),
@@ -42,27 +48,29 @@ func newMeters(m metric.Meter) meters {
 	}
 }
 
-// usable reports an error in OpenTelemetry's way. A meter returns a working
-// instrument beside it, and telemetry is no reason to stop a service.
-func usable[T any](instrument T, err error) T {
+// usable reports an error in OpenTelemetry's way, because telemetry is no reason
+// to stop a service. A meter usually returns a working instrument beside the
+// error. If it returns none, usable returns the fallback.
+func usable[T comparable](instrument T, err error, fallback T) T {
 	if err != nil {
 		otel.Handle(err)
 	}
-	return instrument
+	return cmp.Or(instrument, fallback)
 }
 
 func (m *meters) record(ctx context.Context, op colony.Operation, took time.Duration, attrs attribute.Set, err error) {
+	set := metric.WithAttributeSet(attrs)
 	switch op {
 	case colony.Handling:
-		m.consumed.AddSet(ctx, 1, attrs)
-		m.processing.RecordSet(ctx, took.Seconds(), attrs)
+		m.consumed.Add(ctx, 1, set)
+		m.processing.Record(ctx, took.Seconds(), set)
 	case colony.Consuming:
 		if err == nil { // otherwise the handler never took it
-			m.consumed.AddSet(ctx, 1, attrs)
+			m.consumed.Add(ctx, 1, set)
 		}
-		m.operations.RecordSet(ctx, took.Seconds(), attrs)
+		m.operations.Record(ctx, took.Seconds(), set)
 	default:
-		m.sent.AddSet(ctx, 1, attrs)
-		m.operations.RecordSet(ctx, took.Seconds(), attrs)
+		m.sent.Add(ctx, 1, set)
+		m.operations.Record(ctx, took.Seconds(), set)
 	}
 }

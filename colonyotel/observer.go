@@ -21,7 +21,6 @@ import (
 	"go.opentelemetry.io/otel/codes"
 	"go.opentelemetry.io/otel/metric"
 	"go.opentelemetry.io/otel/propagation"
-	semconv "go.opentelemetry.io/otel/semconv/v1.45.0"
 	"go.opentelemetry.io/otel/trace"
 
 	"github.com/colonymq/colony"
@@ -79,8 +78,8 @@ func New(opts ...Option) *Observer {
 		c.metrics = otel.GetMeterProvider()
 	}
 	o := &Observer{
-		tracer: c.traces.Tracer(scope, trace.WithSchemaURL(semconv.SchemaURL)),
-		meters: newMeters(c.metrics.Meter(scope, metric.WithSchemaURL(semconv.SchemaURL))),
+		tracer: c.traces.Tracer(scope, trace.WithSchemaURL(schemaURL)),
+		meters: newMeters(c.metrics.Meter(scope, metric.WithSchemaURL(schemaURL))),
 		remote: w3c, local: w3c,
 	}
 	if c.propagator != nil {
@@ -109,7 +108,7 @@ func (o *Observer) Begin(ctx context.Context, a colony.Activity) (context.Contex
 	start := time.Now()
 	return ctx, inject(ctx, form, header), func(err error) {
 		if err != nil {
-			class := semconv.ErrorTypeKey.String(errorType(err))
+			class := errorTypeKey.String(errorType(err))
 			attrs = append(attrs, class)
 			span.SetAttributes(class)
 			span.SetStatus(codes.Error, text(fmt.Sprint(err))) // fmt survives an Error method that panics

@@ -2,6 +2,7 @@ package colonyotel_test
 
 import (
 	"context"
+	"fmt"
 	"testing"
 	"time"
 
@@ -82,7 +83,7 @@ func path(spans tracetest.SpanStubs, span tracetest.SpanStub) string {
 func attributes(kvs []attribute.KeyValue) map[string]string {
 	m := map[string]string{}
 	for _, kv := range kvs {
-		m[string(kv.Key)] = kv.Value.String()
+		m[string(kv.Key)] = fmt.Sprint(kv.Value.AsInterface())
 	}
 	return m
 }
