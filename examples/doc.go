@@ -7,4 +7,7 @@
 //
 // The first three bring their own NSQ. The last three need one, such as that of
 // "go run ./cmd/colony up".
+//
+// Orders is a module of its own, because it alone needs Prometheus. Run it with
+// "go -C examples/orders run .".
 package examples

@@ -7,13 +7,15 @@
 // The services share one process here, but talk only through NSQ. Each order
 // ends as one printed line: mailed, or left to support.
 //
-//	go run ./examples/orders -roll 5s
+//	go -C examples/orders run . -roll 5s
 //	curl -d '{"item":"honey","quantity":2,"email":"ada@example.com"}' 127.0.0.1:8080/orders
 //	curl 127.0.0.1:8080/metrics
 //
 // The items are honey, wax and pollen. Any other, or an address that ends in
 // .invalid, makes a dead letter. Without -lookupd, NSQ runs in this process, and
 // what it still holds at Ctrl-C goes with it.
+//
+// This example is a module of its own, so that colony does not require Prometheus.
 package main
 
 import (

@@ -13,6 +13,7 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+	"golang.org/x/mod/modfile"
 	"golang.org/x/mod/module"
 	"golang.org/x/mod/zip"
 )
@@ -28,6 +29,20 @@ func TestRootPackageNeedsNeitherNSQDNorOpenTelemetry(t *testing.T) {
 	assert.Contains(t, packages, "github.com/nsqio/go-nsq")
 	assert.NotContains(t, packages, "github.com/nsqio/nsq/")
 	assert.NotContains(t, packages, "opentelemetry")
+}
+
+// Each requirement in go.mod, even one that only a test or an example imports,
+// raises that module's version in every application that imports colony.
+func TestRootModuleRequiresNeitherPrometheusNorProtobuf(t *testing.T) {
+	t.Parallel()
+	content, err := os.ReadFile(filepath.Join(root, "go.mod"))
+	require.NoError(t, err)
+	file, err := modfile.Parse("go.mod", content, nil)
+	require.NoError(t, err)
+	require.NotEmpty(t, file.Require)
+	for _, r := range file.Require {
+		assert.NotRegexp(t, "prometheus|protobuf", r.Mod.Path, "move what needs it to a module of its own, like examples/orders")
+	}
 }
 
 func TestReadmeProgramRunsFromAClone(t *testing.T) {
