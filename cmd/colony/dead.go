@@ -31,7 +31,7 @@ func withLetters(ctx context.Context, con *console, conn *connection, f ops.Filt
 			con.notef("No dead letters.")
 			return nil
 		}
-		if err := client.Mark(ctx, queues); err != nil {
+		if err := client.SetCutoff(ctx, queues); err != nil {
 			return err
 		}
 		return use(client, s, queues)
@@ -119,10 +119,10 @@ type deadReplayCmd struct {
 	AnyInstance bool `help:"Also replay letters that were for one instance, to the service as a whole."`
 }
 
-var hindrances = map[ops.Hindrance]string{
-	ops.Expired:    "the caller's deadline has passed, so the request would not run",
-	ops.Direct:     "addressed to one instance; --any-instance sends such letters to the service",
-	ops.Unreadable: "corrupt, or written by a later release",
+var skipReasons = map[ops.SkipReason]string{
+	ops.SkipExpired:    "the caller's deadline has passed, so the request would not run",
+	ops.SkipDirect:     "addressed to one instance; --any-instance sends such letters to the service",
+	ops.SkipUnreadable: "corrupt, or written by a later release",
 }
 
 func (*deadReplayCmd) Help() string {
@@ -147,8 +147,8 @@ func (d *deadReplayCmd) Run(ctx context.Context, con *console, conn *connection)
 			if err != nil {
 				return err
 			}
-			for _, why := range slices.Sorted(maps.Keys(o.Left)) {
-				problems = append(problems, fmt.Errorf("%s: left %s: %s", describe(q), count(o.Left[why], "letter"), hindrances[why]))
+			for _, why := range slices.Sorted(maps.Keys(o.Skipped)) {
+				problems = append(problems, fmt.Errorf("%s: left %s: %s", describe(q), count(o.Skipped[why], "letter"), skipReasons[why]))
 			}
 			problems = append(problems, missed(q, o))
 		}

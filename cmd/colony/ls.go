@@ -97,7 +97,7 @@ func otherRows(r ops.Report) [][]any {
 
 func delivery(sub *ops.Subscription) string {
 	switch {
-	case sub.Outsiders:
+	case sub.OtherClients:
 		return "plain NSQ"
 	case sub.Leftover:
 		return "leftover"

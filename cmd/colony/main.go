@@ -73,7 +73,7 @@ var inOurTerms = strings.NewReplacer(
 func main() { os.Exit(run(os.Args[1:])) }
 
 func run(args []string) int {
-	// When a pipe closes, borrowed letters must still be given back.
+	// When a pipe closes, the command must still requeue the dead letters that it holds.
 	signal.Ignore(syscall.SIGPIPE)
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
 	defer stop()

@@ -27,12 +27,12 @@ Examples:
 func (r *retireCmd) Run(ctx context.Context, con *console, conn *connection) error {
 	f := r.filter()
 	return survey(ctx, conn, f, func(client *ops.Client, s *ops.Survey) error {
-		queues, err := s.Remains(f)
+		queues, err := s.QueuesToRetire(f)
 		if err != nil {
 			return err
 		}
 		if f.ContentType == "" {
-			for _, q := range s.Doubtful(f.Service) {
+			for _, q := range s.UnrecognisedQueues(f.Service) {
 				con.notef("Leaving out NSQ topic %s, which is not recognised. To remove the channel there, name the content type or that topic.", q.Topic)
 			}
 		}
@@ -43,7 +43,7 @@ func (r *retireCmd) Run(ctx context.Context, con *console, conn *connection) err
 		if queues[0].Leftover {
 			action = fmt.Sprintf("Remove the leftover unicast channels of %q", f.Service)
 		}
-		again := func() ([]*ops.Queue, error) { return client.Survey(ctx, f).Remains(f) }
+		again := func() ([]*ops.Queue, error) { return client.Survey(ctx, f).QueuesToRetire(f) }
 		if err := r.approve(ctx, con, action, queues, again); err != nil {
 			return err
 		}
@@ -67,11 +67,11 @@ Examples:
 func (d *dropCmd) Run(ctx context.Context, con *console, conn *connection) error {
 	f := ops.Filter{ContentType: string(d.Type)}
 	return survey(ctx, conn, f, func(client *ops.Client, s *ops.Survey) error {
-		queues, err := s.Unclaimed(f.ContentType)
+		queues, err := s.BacklogToDrop(f.ContentType)
 		if err != nil {
 			return err
 		}
-		again := func() ([]*ops.Queue, error) { return client.Survey(ctx, f).Unclaimed(f.ContentType) }
+		again := func() ([]*ops.Queue, error) { return client.Survey(ctx, f).BacklogToDrop(f.ContentType) }
 		if err := d.approve(ctx, con, fmt.Sprintf("Drop %q", d.Type), queues, again); err != nil {
 			return err
 		}

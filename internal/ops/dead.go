@@ -12,22 +12,23 @@ import (
 	"github.com/colonymq/colony/internal/wire"
 )
 
-// A Hindrance is why a dead letter was not replayed.
-type Hindrance string
+// A SkipReason says why Replay left a dead letter in its queue.
+type SkipReason string
 
-// The hindrances.
+// The reasons to skip a dead letter.
 const (
-	Expired    Hindrance = "expired_request" // the service would discard it unseen
-	Direct     Hindrance = "direct"          // it was for one instance, and does not say which
-	Unreadable Hindrance = "unreadable"      // corrupt, or of a later format
+	SkipExpired    SkipReason = "expired_request" // The deadline has passed, so the service would discard the request.
+	SkipDirect     SkipReason = "direct"          // The message was for one instance, and does not say which.
+	SkipUnreadable SkipReason = "unreadable"      // The message is corrupt, or has a later format version.
 )
 
-// An Outcome counts letters, which are NSQ messages.
+// An Outcome counts what List, Purge or Replay did, in NSQ messages.
 type Outcome struct {
 	Done int `json:"done"`
-	// Missed ones were with another reader at the time.
-	Missed int               `json:"missed"`
-	Left   map[Hindrance]int `json:"left,omitempty"`
+	// Missed counts the messages that another consumer had at the time.
+	Missed int `json:"missed"`
+	// Skipped counts the messages that Replay left in the queue.
+	Skipped map[SkipReason]int `json:"left,omitempty"`
 }
 
 // DeadLetters returns the selected dead-letter queues that are not empty.
@@ -35,9 +36,10 @@ func (s *Survey) DeadLetters(f Filter) []*Queue {
 	return slices.DeleteFunc(slices.Clone(s.Queues), func(q *Queue) bool { return !q.Dead || q.Total() == 0 || !f.matches(q) })
 }
 
-// Mark fixes the moment after which new letters are spared. Without it, that
-// is when the client first borrows from each node.
-func (c *Client) Mark(ctx context.Context, queues []*Queue) error {
+// SetCutoff reads the clock of each node that holds part of the queues. List, Purge
+// and Replay then ignore the dead letters that arrive later. Without SetCutoff,
+// a node's cutoff is the moment at which the client first scans it.
+func (c *Client) SetCutoff(ctx context.Context, queues []*Queue) error {
 	for _, n := range c.cluster.Nodes() {
 		if slices.ContainsFunc(queues, func(q *Queue) bool { return q.nodes[n] > 0 }) {
 			if _, err := c.began(ctx, n); err != nil {
@@ -48,10 +50,10 @@ func (c *Client) Mark(ctx context.Context, queues []*Queue) error {
 	return nil
 }
 
-// List shows the letters of a queue, and consumes none. An error from show
-// ends it.
+// List calls show with the dead letters of a queue, and consumes none. If show
+// returns an error, List stops and returns it.
 func (c *Client) List(ctx context.Context, q *Queue, show func([]Message) error) (o Outcome, err error) {
-	o.Missed, err = c.borrow(ctx, q, func(letters []letter) error {
+	o.Missed, err = c.scan(ctx, q, func(letters []deadLetter) error {
 		var messages []Message
 		for _, l := range letters {
 			messages = append(messages, unpack(l.Message)...)
@@ -62,9 +64,10 @@ func (c *Client) List(ctx context.Context, q *Queue, show func([]Message) error)
 	return o, err
 }
 
-// Purge removes the letters of a queue. progress hears of each batch.
+// Purge deletes the dead letters of a queue. After each batch, it calls progress
+// with the number deleted so far.
 func (c *Client) Purge(ctx context.Context, q *Queue, progress func(done int)) (o Outcome, err error) {
-	o.Missed, err = c.borrow(ctx, q, func(letters []letter) error {
+	o.Missed, err = c.scan(ctx, q, func(letters []deadLetter) error {
 		for _, l := range letters {
 			l.Finish()
 		}
@@ -75,7 +78,8 @@ func (c *Client) Purge(ctx context.Context, q *Queue, progress func(done int)) (
 	return o, err
 }
 
-// CanReplay returns why the letters of a queue have nowhere to go, or nil.
+// CanReplay returns an error if the queue's owner is unknown, or has no channel on
+// which it would receive the replayed messages.
 func (s *Survey) CanReplay(q *Queue) error {
 	if q.ContentType == "" {
 		return fmt.Errorf("cannot tell whose letters NSQ topic %s holds; name the service and the content type", q.Topic)
@@ -88,24 +92,26 @@ func (s *Survey) CanReplay(q *Queue) error {
 	return nil
 }
 
-// Replay sends the letters of a queue to the service that gave them up, as new
-// messages. A letter is removed only once nsqd has accepted its copy. With
-// redirect, those that were for one instance go to the service as a whole.
+// Replay publishes the dead letters of a queue as new messages for the service that
+// failed to handle them. It removes a dead letter only after nsqd has accepted the
+// copy. If redirect is set, messages that were for one instance go to the service
+// as a whole; otherwise Replay skips them.
 func (c *Client) Replay(ctx context.Context, q *Queue, redirect bool, progress func(done int)) (o Outcome, err error) {
-	o.Left = map[Hindrance]int{}
+	o.Skipped = map[SkipReason]int{}
 	dest := outbox.Dest{ContentType: q.ContentType, Service: q.Service}
-	o.Missed, err = c.borrow(ctx, q, func(letters []letter) error {
-		// An interruption waits for the batch, or its letters would run twice.
+	o.Missed, err = c.scan(ctx, q, func(letters []deadLetter) error {
+		// Replay completes the batch even if ctx ends. Otherwise a message could be
+		// published and also stay in the queue, and so be handled twice.
 		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), c.timeout)
 		defer cancel()
 		limit := wait.On(ctx)
 
 		var failure error
-		sent := make(map[letter]*outbox.Batch, len(letters))
+		sent := make(map[deadLetter]*outbox.Batch, len(letters))
 		for _, l := range letters {
-			body, hindrance := revive(l.Body, redirect)
-			if hindrance != "" {
-				o.Left[hindrance]++
+			body, reason := resetForReplay(l.Body, redirect)
+			if reason != "" {
+				o.Skipped[reason]++
 			} else if batch, err := c.outbox.AddWhole(limit, dest, body); err != nil {
 				failure = err
 			} else {
@@ -126,30 +132,32 @@ func (c *Client) Replay(ctx context.Context, q *Queue, redirect bool, progress f
 	return o, err
 }
 
-// revive returns a letter as a message that has never been tried.
-func revive(body []byte, redirect bool) ([]byte, Hindrance) {
+// resetForReplay returns the body of a dead letter without its attempts and reason,
+// or else why Replay must skip it.
+func resetForReplay(body []byte, redirect bool) ([]byte, SkipReason) {
 	if !wire.IsBundle(body) {
-		return body, "" // a plain NSQ message that was too large to be wrapped
+		return body, "" // This plain NSQ message was too large to be wrapped in a bundle.
 	}
 	b, err := wire.Decode(body)
 	if err != nil {
-		return nil, Unreadable
+		return nil, SkipUnreadable
 	}
 	for _, record := range b.Records {
 		var e wire.Envelope
 		err := e.Decode(record)
-		// What a service could not decode, it wraps as a payload without a sender or ID.
-		garbled := strings.HasPrefix(b.Reason, wire.ErrCorrupt.Error()) && (b.Token == 0 || e.ID == "")
-		if err != nil || garbled {
-			return nil, Unreadable
+		// When a service cannot decode a message, it stores the bytes as a payload
+		// without a sender or ID. A replay of those would fail in the same way.
+		undecodable := strings.HasPrefix(b.Reason, wire.ErrCorrupt.Error()) && (b.Token == 0 || e.ID == "")
+		if err != nil || undecodable {
+			return nil, SkipUnreadable
 		}
 		if e.Deadline != 0 && e.Deadline <= time.Now().UnixNano() {
-			return nil, Expired
+			return nil, SkipExpired
 		}
 	}
 	if b.Scope == wire.ToInstance {
 		if !redirect {
-			return nil, Direct
+			return nil, SkipDirect
 		}
 		b.Scope = wire.ToService
 	}

@@ -19,12 +19,15 @@ type Message struct {
 	// Err says why the message cannot be read. Payload then has its bytes.
 	Err error
 
-	// Of a dead letter. One that was too large to be wrapped has neither.
+	// Reason and Attempts are set for a dead letter, unless it was too large to be
+	// wrapped in a bundle.
 	Reason   string
 	Attempts int
 }
 
-// unpack returns what is in an NSQ message.
+// unpack returns the events and requests in an NSQ message. A plain NSQ message, or
+// a bundle that cannot be decoded, becomes one Message with the whole body as its
+// payload.
 func unpack(m *nsq.Message) []Message {
 	whole := Message{Time: time.Unix(0, m.Timestamp), Payload: m.Body}
 	if !wire.IsBundle(m.Body) {

@@ -11,8 +11,8 @@ import (
 // A Report is a Survey arranged by service. No list in it is nil.
 type Report struct {
 	Services []*Service `json:"services"`
-	// Other holds the queues that are not known to be one service's for one
-	// content type: backlogs that nobody has claimed, and unrecognised names.
+	// Other holds the queues whose service or content type is unknown: backlogs
+	// that have no subscriber yet, and topics whose names were not recognised.
 	Other []Other `json:"other"`
 }
 
@@ -24,20 +24,21 @@ type Service struct {
 	Consumes  []*Subscription `json:"consumes"`
 }
 
-// A Subscription is what one service has of one content type.
+// A Subscription sums up one service's replicas and queues for one content type.
 type Subscription struct {
 	ContentType string `json:"content_type"`
 	Multicast   bool   `json:"multicast"`
 	Replicas    int    `json:"replicas"`
-	// Leftover sets apart the channels that a multicast service had for unicast.
+	// Leftover marks a separate entry for the unicast channels of a service that
+	// now gets the content type only by multicast.
 	Leftover bool `json:"leftover,omitempty"`
-	// Outsiders says that no replica is live, but NSQ clients read the channel.
-	Outsiders   bool  `json:"other_nsq_clients"`
-	Backlog     Count `json:"backlog_nsq_messages"`
-	DeadLetters int   `json:"dead_letter_nsq_messages"`
+	// OtherClients is set if no replica is live, but NSQ clients read the channel.
+	OtherClients bool  `json:"other_nsq_clients"`
+	Backlog      Count `json:"backlog_nsq_messages"`
+	DeadLetters  int   `json:"dead_letter_nsq_messages"`
 }
 
-// An Other is a queue under its NSQ names.
+// An Other is a queue that the report can show only by its NSQ names.
 type Other struct {
 	Topic       string `json:"nsq_topic"`
 	Channel     string `json:"nsq_channel,omitempty"`
@@ -58,7 +59,7 @@ func (s *Survey) Report() Report {
 		svc := service(m.Name)
 		svc.Instances = append(svc.Instances, m.ID)
 		for _, contentType := range m.Announces {
-			svc.Announces = include(svc.Announces, contentType)
+			svc.Announces = addSorted(svc.Announces, contentType)
 		}
 		for _, live := range m.Subs {
 			sub := svc.subscription(live.ContentType, false)
@@ -78,7 +79,7 @@ func (s *Survey) Report() Report {
 		default:
 			sub := service(q.Service).subscription(q.ContentType, q.Leftover)
 			sub.Backlog.add(q.Count)
-			sub.Outsiders = sub.Outsiders || sub.Replicas == 0 && q.Clients > 0 && names.IsDurable(q.Channel)
+			sub.OtherClients = sub.OtherClients || sub.Replicas == 0 && q.Clients > 0 && names.IsDurable(q.Channel)
 		}
 	}
 	for _, name := range slices.Sorted(maps.Keys(services)) {

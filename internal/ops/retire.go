@@ -8,10 +8,12 @@ import (
 	"github.com/colonymq/colony/internal/names"
 )
 
-// Remains returns the queues that retiring a service would remove. It fails
-// unless the service is surely gone from them.
-func (s *Survey) Remains(f Filter) ([]*Queue, error) {
-	if err := s.complete(); err != nil {
+// QueuesToRetire returns the durable queues that retiring a service would delete.
+// It fails if a server did not answer, or if the service or another client still
+// reads them. Of a running service, it returns only the [Queue.Leftover] channels,
+// and only if the filter names their content type.
+func (s *Survey) QueuesToRetire(f Filter) ([]*Queue, error) {
+	if err := s.checkComplete(); err != nil {
 		return nil, err
 	}
 	queues := slices.DeleteFunc(slices.Clone(s.Queues), func(q *Queue) bool {
@@ -33,16 +35,17 @@ func (s *Survey) Remains(f Filter) ([]*Queue, error) {
 	return queues, nil
 }
 
-// Unclaimed returns the backlog of a content type that has no subscriber.
-func (s *Survey) Unclaimed(contentType string) ([]*Queue, error) {
-	if err := s.complete(); err != nil {
+// BacklogToDrop returns the backlog of a content type. It fails if a server did not
+// answer, if the topic has any channel, or if there is no such topic.
+func (s *Survey) BacklogToDrop(contentType string) ([]*Queue, error) {
+	if err := s.checkComplete(); err != nil {
 		return nil, err
 	}
 	for _, q := range s.Queues {
 		if q.ContentType != contentType || q.Private || q.Dead {
 			continue
 		}
-		if s.claimed[q.Topic] {
+		if s.hasChannel[q.Topic] {
 			return nil, fmt.Errorf("%q has a subscriber; colony retire removes the backlog of a service", contentType)
 		}
 		return []*Queue{q}, nil
@@ -50,21 +53,24 @@ func (s *Survey) Unclaimed(contentType string) ([]*Queue, error) {
 	return nil, fmt.Errorf("found no backlog of %q; colony ls shows what there is", contentType)
 }
 
-func (s *Survey) complete() error {
+// checkComplete returns an error unless every server answered the survey.
+func (s *Survey) checkComplete() error {
 	if s.Err != nil {
 		return fmt.Errorf("a server that does not answer would bring the channels back: %w", s.Err)
 	}
 	return nil
 }
 
-// Doubtful returns the service's channels on topics that were not recognised.
-// They may belong to another namespace, so only a Filter that names one has it.
-func (s *Survey) Doubtful(service string) []*Queue {
+// UnrecognisedQueues returns the service's channels on topics whose content type is
+// unknown. They may belong to another namespace, so a Filter selects one only if
+// it names the topic.
+func (s *Survey) UnrecognisedQueues(service string) []*Queue {
 	return slices.DeleteFunc(slices.Clone(s.Queues), func(q *Queue) bool { return q.Service != service || q.ContentType != "" })
 }
 
-// Remove deletes a queue with its messages, from every nsqd and nsqlookupd. A
-// topic that was the service's alone goes with it, unless multicast still uses it.
+// Remove deletes a queue with its messages from every nsqd and nsqlookupd. If the
+// topic belongs to the service alone, Remove deletes the topic too, unless the
+// service still uses it for multicast.
 func (c *Client) Remove(ctx context.Context, q *Queue) error {
 	if q.Private && !q.Leftover || q.Dead {
 		return c.cluster.Delete(ctx, q.Topic, "")

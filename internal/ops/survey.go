@@ -21,7 +21,7 @@ type Count struct {
 	Deferred int `json:"deferred"`
 }
 
-// Total returns all that is not finished.
+// Total returns the number of messages that no consumer has finished.
 func (c Count) Total() int { return c.Waiting + c.InFlight + c.Deferred }
 
 func (c *Count) add(other Count) {
@@ -35,28 +35,31 @@ type Queue struct {
 	Topic, Channel string
 	// Service and ContentType are empty if they cannot be told from the names.
 	Service, ContentType string
-	Private, Dead        bool // which of the service's topics it is on, if any
+	// Private marks the topic of a service's retries and ToName messages, and Dead
+	// that of its dead letters.
+	Private, Dead bool
 	// Leftover marks a unicast channel of a service that now gets the content
 	// type by multicast alone.
 	Leftover bool
 	Count
 	Clients int
 
-	nodes map[*broker.Node]int // the total on each
+	nodes map[*broker.Node]int // Count.Total for each node
 }
 
-// A Survey is the colony at one moment.
+// A Survey is a snapshot of the live instances and of the queues in NSQ.
 type Survey struct {
 	Members []*roster.Member
 	Queues  []*Queue // sorted by topic and channel
 	// Err names the servers that did not answer, and so are not counted.
 	Err error
 
-	claimed map[string]bool // the topics with a channel, even one that Queues leaves out
+	hasChannel map[string]bool // by topic; a channel counts even if Queues leaves it out
 }
 
-// A Filter selects the queues of one service, or of one service and content
-// type. The name of an NSQ topic stands for a content type that is unknown.
+// A Filter selects the queues of one service, or of one service and content type.
+// To select a queue whose content type is unknown, set ContentType to the name of
+// its NSQ topic.
 type Filter struct{ Service, ContentType string }
 
 func (f Filter) matches(q *Queue) bool {
@@ -66,51 +69,61 @@ func (f Filter) matches(q *Queue) bool {
 	case f.Service == "":
 		return true
 	}
-	// A topic that is not understood may belong to another namespace.
+	// An unrecognised topic may belong to another namespace, so the service alone does
+	// not select it.
 	return q.Service == f.Service && q.ContentType != "" && cmp.Or(f.ContentType, q.ContentType) == q.ContentType
 }
 
-// Survey asks every server what it holds. The filter's names help to recognise
-// topics; it selects nothing.
+// Survey asks every server what it holds. It uses the names in hint to recognise
+// topics, and does not filter by them.
 func (c *Client) Survey(ctx context.Context, hint Filter) *Survey {
-	s := &Survey{claimed: map[string]bool{}}
+	s := &Survey{}
 	for _, m := range c.roster.View().Members {
 		if m.Name != Name || len(m.Subs) > 0 {
 			s.Members = append(s.Members, m)
 		}
 	}
-	s.Queues, s.Err = c.count(ctx)
+	s.Queues, s.Err = c.listQueues(ctx)
+	s.resolveNames(c.space, hint, func(q *Queue) string { return c.peekContentType(ctx, q) })
+	return s
+}
 
-	g := &glossary{space: c.space}
-	g.learn(hint.Service, hint.ContentType)
+// resolveNames finds the service and content type of each queue, and removes the
+// queues of other namespaces and the ephemeral channels of unknown clients. When
+// the names do not reveal the content type of a dead-letter queue, it calls peek.
+func (s *Survey) resolveNames(space names.Space, hint Filter, peek func(*Queue) string) {
+	s.hasChannel = map[string]bool{}
+	r := &nameResolver{space: space}
+	r.addCandidates(hint.Service, hint.ContentType)
 	for _, m := range s.Members {
-		g.learn(m.Name, m.Announces...)
+		r.addCandidates(m.Name, m.Announces...)
 		for _, sub := range m.Subs {
-			g.learn(m.Name, sub.ContentType)
+			r.addCandidates(m.Name, sub.ContentType)
 		}
 	}
-	// One name can be the key to another, and so can the header of a letter.
+	// A name that one queue reveals can resolve another queue, and so can the header
+	// of a dead letter. So the resolver collects names first, and decides afterwards.
 	for _, q := range s.Queues {
-		g.explain(q, s.Members)
-		s.claimed[q.Topic] = s.claimed[q.Topic] || q.Channel != ""
+		r.resolve(q, s.Members)
+		s.hasChannel[q.Topic] = s.hasChannel[q.Topic] || q.Channel != ""
 	}
 	for _, q := range s.Queues {
-		if q.Dead && !g.explain(q, s.Members) && g.mayOwn(q) {
-			g.learn("", c.peek(ctx, q))
+		if q.Dead && !r.resolve(q, s.Members) && r.mayBeInNamespace(q) {
+			r.addCandidates("", peek(q))
 		}
 	}
 	s.Queues = slices.DeleteFunc(s.Queues, func(q *Queue) bool {
-		known := g.explain(q, s.Members)
-		stranger := q.Channel != "" && !names.IsDurable(q.Channel) && q.Service == "" // such as a tail
-		return stranger || !known && !g.mayOwn(q)
+		known := r.resolve(q, s.Members)
+		unknownEphemeral := q.Channel != "" && !names.IsDurable(q.Channel) && q.Service == "" // such as a tail
+		return unknownEphemeral || !known && !r.mayBeInNamespace(q)
 	})
 	for _, q := range s.Queues {
 		q.Leftover = !q.Dead && q.Channel == names.Shared(q.Service, "") && s.onlyMulticast(q.Service, q.ContentType)
 	}
-	return s
 }
 
-// onlyMulticast reports whether replicas consume a content type, none by unicast.
+// onlyMulticast reports whether a service has live replicas that consume a content
+// type, and all of them do so by multicast.
 func (s *Survey) onlyMulticast(service, contentType string) (only bool) {
 	for _, m := range s.Members {
 		if sub, ok := m.Sub(contentType); ok && m.Name == service {
@@ -123,8 +136,9 @@ func (s *Survey) onlyMulticast(service, contentType string) (only bool) {
 	return only
 }
 
-// count returns the queues of every durable topic, not yet explained.
-func (c *Client) count(ctx context.Context) ([]*Queue, error) {
+// listQueues returns the queues of every durable topic, with their counts but
+// without their services and content types.
+func (c *Client) listQueues(ctx context.Context) ([]*Queue, error) {
 	queues := map[[2]string]*Queue{}
 	queue := func(topic, channel string) *Queue {
 		key := [2]string{topic, channel}
@@ -134,9 +148,9 @@ func (c *Client) count(ctx context.Context) ([]*Queue, error) {
 		}
 		return queues[key]
 	}
-	ours := func(topic string) bool { return !names.IsTransient(topic) }
+	isSurveyed := func(topic string) bool { return !names.IsTransient(topic) }
 
-	registered, err := c.cluster.Registered(ctx, ours)
+	registered, err := c.cluster.Registered(ctx, isSurveyed)
 	for topic, channels := range registered {
 		for _, channel := range channels {
 			if names.IsDurable(channel) {
@@ -153,7 +167,7 @@ func (c *Client) count(ctx context.Context) ([]*Queue, error) {
 		topics, err := n.Topics(ctx)
 		errs = append(errs, err)
 		for _, topic := range topics {
-			if !ours(topic.Name) {
+			if !isSurveyed(topic.Name) {
 				continue
 			}
 			if len(topic.Channels) == 0 {
@@ -173,9 +187,10 @@ func (c *Client) count(ctx context.Context) ([]*Queue, error) {
 	}), errors.Join(errs...)
 }
 
-// peek returns the content type of some letter in a queue, or "".
-func (c *Client) peek(ctx context.Context, q *Queue) (contentType string) {
-	_, _ = c.borrow(ctx, q, func(letters []letter) error { // without one, the queue keeps its NSQ name
+// peekContentType returns the content type in the header of one dead letter of a
+// queue. If it cannot read one, it returns "", and the queue keeps its NSQ name.
+func (c *Client) peekContentType(ctx context.Context, q *Queue) (contentType string) {
+	_, _ = c.scan(ctx, q, func(letters []deadLetter) error {
 		b, _ := wire.Decode(letters[0].Body)
 		contentType = b.ContentType
 		return errors.New("one is enough")
@@ -183,34 +198,36 @@ func (c *Client) peek(ctx context.Context, q *Queue) (contentType string) {
 	return contentType
 }
 
-// A glossary holds the names that NSQ's names may have been derived from.
-type glossary struct {
+// A nameResolver maps NSQ topics and channels back to services and content types.
+// A derived name holds a hash, so the resolver collects candidates and tries them.
+type nameResolver struct {
 	space           names.Space
 	types, services []string
 }
 
-func (g *glossary) learn(service string, contentTypes ...string) {
-	g.services = include(g.services, service)
+// addCandidates remembers a service and content types, ignoring empty names.
+func (r *nameResolver) addCandidates(service string, contentTypes ...string) {
+	r.services = addSorted(r.services, service)
 	for _, contentType := range contentTypes {
-		g.types = include(g.types, contentType)
+		r.types = addSorted(r.types, contentType)
 		if service, original, ok := names.ParseDeadLetters(contentType); ok {
-			g.learn(service, original)
+			r.addCandidates(service, original)
 		}
 	}
 }
 
-// explain fills in what it can of a queue's meaning, and reports whether it
-// knows the topic.
-func (g *glossary) explain(q *Queue, members []*roster.Member) bool {
+// resolve sets the queue's service and content type where it can find them, and
+// reports whether the content type is known.
+func (r *nameResolver) resolve(q *Queue, members []*roster.Member) bool {
 	if token, ok := names.Owner(q.Channel); ok {
 		if i := slices.IndexFunc(members, func(m *roster.Member) bool { return m.Token == token }); i >= 0 {
 			q.Service = members[i].Name
 		}
 	} else if q.Service == "" && q.Channel != "" && !q.Dead {
-		q.Service, _ = names.ServiceOf(q.Channel, g.services)
+		q.Service, _ = names.ServiceOf(q.Channel, r.services)
 	}
 	if q.ContentType == "" {
-		meaning, ok := g.space.Explain(q.Topic, g.types, g.services)
+		meaning, ok := r.space.Explain(q.Topic, r.types, r.services)
 		if ok {
 			q.ContentType, q.Private = meaning.ContentType, meaning.Service != "" && !meaning.Dead
 		}
@@ -218,14 +235,17 @@ func (g *glossary) explain(q *Queue, members []*roster.Member) bool {
 			q.Service = meaning.Service
 		}
 	}
-	g.learn(q.Service, q.ContentType)
+	r.addCandidates(q.Service, q.ContentType)
 	return q.ContentType != ""
 }
 
-func (g *glossary) mayOwn(q *Queue) bool { return g.space.MayOwn(q.Topic, g.types, g.services) }
+// mayBeInNamespace reports whether an unresolved topic may belong to this namespace.
+func (r *nameResolver) mayBeInNamespace(q *Queue) bool {
+	return r.space.MayOwn(q.Topic, r.types, r.services)
+}
 
-// include adds a name to a sorted set, unless it is empty.
-func include(set []string, name string) []string {
+// addSorted adds a name to a sorted set, unless the name is empty.
+func addSorted(set []string, name string) []string {
 	if i, found := slices.BinarySearch(set, name); !found && name != "" {
 		return slices.Insert(set, i, name)
 	}

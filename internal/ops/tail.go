@@ -16,12 +16,14 @@ import (
 
 const (
 	tailLabel = "colony-tail"
-	// tailPoll is how long a tail may be a topic's only channel.
+	// tailPoll is how often a tail checks a topic's channels, and so how long its
+	// own may be the only one.
 	tailPoll  = 100 * time.Millisecond
 	tailReady = 128
 )
 
-// A Watcher sees traffic without joining the colony, so nobody counts on it.
+// A Watcher reads traffic without joining the roster, so no caller waits for its
+// response.
 type Watcher struct {
 	cluster *broker.Cluster
 	space   names.Space
@@ -48,18 +50,19 @@ func Watch(ctx context.Context, config Config) (*Watcher, error) {
 // Close disconnects.
 func (w *Watcher) Close() { w.cluster.Close() }
 
-// A Tail says what to watch, and whom to tell.
+// A Tail holds the topic selection and the callbacks of [Watcher.Tail].
 type Tail struct {
 	ContentType string
 	// Service, if not empty, selects what goes to that service alone.
 	Service string
 
-	// Show gets the messages. Its error ends the tail.
+	// Show is called with the messages. If it returns an error, the tail ends.
 	Show func([]Message) error
-	// Watching learns, at first and after each change, on how many of the nodes
-	// the tail is subscribed.
+	// Watching is called at the start and after each change, with the number of
+	// nodes on which the tail is subscribed and the number of all nodes.
 	Watching func(on, of int)
-	// Dropped learns of NSQ messages that were missed because Show was slow.
+	// Dropped is called with the number of NSQ messages that nsqd dropped because
+	// Show was slow.
 	Dropped func(count int)
 }
 
@@ -69,9 +72,9 @@ type Tail struct {
 // subscribed on a node only while somebody else has a channel there.
 func (w *Watcher) Tail(ctx context.Context, t Tail) error {
 	ctx, stop := context.WithCancelCause(ctx)
-	box := newMailbox()
-	run := &tailing{stop: stop, report: t.Watching, feed: broker.Feed{
-		Topic: w.space.Topic(t.ContentType), Ready: tailReady, Receive: box.put,
+	received := newMailbox()
+	run := &tailState{stop: stop, report: t.Watching, feed: broker.Feed{
+		Topic: w.space.Topic(t.ContentType), Ready: tailReady, Receive: received.put,
 		Dropped: func(_ *broker.Node, count int) { t.Dropped(count) },
 	}}
 	if t.Service != "" {
@@ -82,8 +85,8 @@ func (w *Watcher) Tail(ctx context.Context, t Tail) error {
 	defer stop(nil)
 	following.Go(func() { run.followAll(ctx, w.cluster) })
 
-	for wait.On(ctx).For(box.wakeup) == nil {
-		for _, m := range box.take() {
+	for wait.On(ctx).For(received.wakeup) == nil {
+		for _, m := range received.take() {
 			if err := t.Show(unpack(m)); err != nil {
 				return err
 			}
@@ -93,52 +96,54 @@ func (w *Watcher) Tail(ctx context.Context, t Tail) error {
 	return context.Cause(ctx)
 }
 
-// tailing is the state of one Tail.
-type tailing struct {
+// tailState is the state of one call of [Watcher.Tail].
+type tailState struct {
 	feed   broker.Feed
 	stop   context.CancelCauseFunc
 	report func(on, of int)
-	posts  map[*broker.Node]*post
+	nodes  map[*broker.Node]*nodeTail
 }
 
-// A post is the tail's place on one node. Its goroutine owns the tap.
-type post struct {
+// A nodeTail is the state of a tail on one node. The goroutine that runs
+// [tailState.follow] for the node owns the connection.
+type nodeTail struct {
 	stop context.CancelFunc
 
 	mu         sync.Mutex
-	looked, on bool
+	checked    bool // nsqd has listed the topic's channels at least once
+	subscribed bool
 }
 
-// followAll keeps one goroutine for each node, so that a slow one holds up no
-// other, and reports what they achieve.
-func (t *tailing) followAll(ctx context.Context, cluster *broker.Cluster) {
+// followAll runs one goroutine for each node, so that a slow node delays no other,
+// and reports on how many nodes the tail is subscribed.
+func (t *tailState) followAll(ctx context.Context, cluster *broker.Cluster) {
 	var following sync.WaitGroup
 	defer following.Wait()
-	t.posts = map[*broker.Node]*post{}
+	t.nodes = map[*broker.Node]*nodeTail{}
 	var reported [2]int
 	for ok := true; ok; ok = wait.Sleep(ctx, tailPoll/2, nil) {
 		nodes := cluster.Nodes()
 		for _, n := range nodes {
-			if t.posts[n] == nil {
+			if t.nodes[n] == nil {
 				ctx, cancel := context.WithCancel(ctx)
-				p := &post{stop: cancel}
-				t.posts[n] = p
-				following.Go(func() { t.follow(ctx, n, p) })
+				nt := &nodeTail{stop: cancel}
+				t.nodes[n] = nt
+				following.Go(func() { t.follow(ctx, n, nt) })
 			}
 		}
 		on, settled := 0, true
-		for n, p := range t.posts {
-			p.mu.Lock()
+		for n, nt := range t.nodes {
+			nt.mu.Lock()
 			switch {
 			case !slices.Contains(nodes, n):
-				p.stop()
-				delete(t.posts, n)
-			case p.on:
+				nt.stop()
+				delete(t.nodes, n)
+			case nt.subscribed:
 				on++
-			case !p.looked && n.Err() == nil:
+			case !nt.checked && n.Err() == nil:
 				settled = false
 			}
-			p.mu.Unlock()
+			nt.mu.Unlock()
 		}
 		if state := [2]int{on, len(nodes)}; settled && state != reported {
 			reported = state
@@ -147,37 +152,41 @@ func (t *tailing) followAll(ctx context.Context, cluster *broker.Cluster) {
 	}
 }
 
-func (t *tailing) follow(ctx context.Context, n *broker.Node, p *post) {
+// follow keeps the tail subscribed on one node while the topic has another consumer
+// there, and unsubscribes when it has none.
+func (t *tailState) follow(ctx context.Context, n *broker.Node, nt *nodeTail) {
 	var tap *broker.Tap
-	leave := func() {
+	unsubscribe := func() {
 		if tap != nil {
 			tap.Close()
 			tap = nil
 		}
 	}
-	defer leave()
+	defer unsubscribe()
 	for ok := true; ok; ok = wait.Sleep(ctx, tailPoll, nil) {
 		channels, err := n.Channels(ctx, t.feed.Topic)
 		switch {
-		case !slices.ContainsFunc(channels, isReader), tap != nil && tap.Err() != nil:
-			leave()
+		case !slices.ContainsFunc(channels, isConsumer), tap != nil && tap.Err() != nil:
+			unsubscribe()
 		case tap == nil:
-			// A new name each time: nsqd may still be deleting the last channel.
+			// Each subscription gets a new channel name, because nsqd may still be
+			// deleting the previous channel.
 			feed := t.feed
 			feed.Channel = names.Own(tailLabel, rand.Uint64())
 			if tap, err = n.Tap(feed); broker.IsFinal(err) {
 				t.stop(err)
 			}
 		}
-		p.mu.Lock()
-		p.looked, p.on = p.looked || err == nil, tap != nil
-		p.mu.Unlock()
+		nt.mu.Lock()
+		nt.checked, nt.subscribed = nt.checked || err == nil, tap != nil
+		nt.mu.Unlock()
 	}
 }
 
-// isReader reports whether a channel takes a topic's messages for somebody.
-// Another tail does not, or two would keep each other subscribed.
-func isReader(c broker.ChannelStats) bool {
+// isConsumer reports whether a channel is durable or has a connected client. The
+// channel of another tail does not count, or two tails would keep each other
+// subscribed.
+func isConsumer(c broker.ChannelStats) bool {
 	if names.IsDurable(c.Name) {
 		return true
 	}
