@@ -1,5 +1,5 @@
 // Package ops does for the command line what the public API cannot: it counts
-// what waits in NSQ, watches a topic without consuming it, borrows and replays
+// what waits in NSQ, watches a topic without consuming it, lists and replays
 // dead letters, and removes channels.
 package ops
 
