@@ -29,7 +29,10 @@ func open(t *testing.T, lookupd string, skew time.Duration) *Store {
 	cluster, err := broker.New(broker.Config{Lookupd: []string{lookupd}, Logger: log})
 	require.NoError(t, err)
 	var s *Store
-	members := roster.New(roster.Config{Cluster: cluster, Token: token, Name: name, ID: skew.String(), Logger: log, CacheUsed: func() { s.Start() }})
+	members := roster.New(roster.Config{
+		Cluster: cluster, Token: token, Name: name, ID: skew.String(), Logger: log,
+		CacheUsed: func() { s.Start() }, ClusterSizeHeard: func(size int) { s.HeardOf(size) },
+	})
 	s = New(Config{
 		Cluster: cluster, Roster: members, Topic: names.Space("").Cache(name), Token: token, Name: name,
 		MaxBytes: 1 << 20, Timeout: &wait.Timeout{Duration: 30 * time.Second}, Logger: log,
