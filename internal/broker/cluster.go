@@ -56,8 +56,6 @@ type Cluster struct {
 	attachments uint64
 	listed      []nodeInfo // the last answer that named a node
 	lookedUp    time.Time  // when that came
-	heardOf     int        // the number of nodes that a peer knows
-	heardAt     time.Time
 }
 
 // New checks the configuration. Nothing connects before Start.

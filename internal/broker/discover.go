@@ -51,7 +51,7 @@ func (c *Cluster) discover() {
 		}
 		polls.Wait()
 		listed := slices.Concat(answers...)
-		c.update(func() { c.relist(listed) })
+		c.update(func() { c.relist(listed, time.Now()) })
 
 		for _, info := range listed {
 			interval = min(max(interval, time.Duration(len(info.Topics))*25*time.Millisecond), 5*time.Second)
@@ -94,11 +94,10 @@ func (i nodeInfo) address() address {
 
 // relist notes which nodes are no longer listed. An empty list says nothing,
 // and a connection that works is never given up.
-func (c *Cluster) relist(listed []nodeInfo) {
+func (c *Cluster) relist(listed []nodeInfo, now time.Time) {
 	if len(listed) == 0 {
 		return
 	}
-	now := time.Now()
 	// nsqlookupd has restarted if the nodes that it listed before are all on new
 	// connections. Otherwise a node that it no longer lists has stopped.
 	var same, reconnected bool

@@ -89,7 +89,7 @@ func (s *Store) echo(ss *session, link *broker.Link, f *wire.Frame) {
 // peer's beat is missing.
 func (s *Store) land(ss *session, now int64) {
 	b := ss.flying
-	if b == nil || len(b.echoes) == 0 || !s.quorum(b.echoes, ss.links) {
+	if b == nil || len(b.echoes) == 0 || !s.hasQuorum(s.config.Cluster.Snapshot(), b.echoes, ss.links) {
 		return
 	}
 	for _, p := range s.peers {

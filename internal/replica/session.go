@@ -65,10 +65,14 @@ func (s *Store) run() {
 // begin starts a session, if a quorum of nsqd can be reached.
 func (s *Store) begin() {
 	links, started := s.sub.Links(), time.Now()
-	if s.config.Roster.Err() != nil || !s.quorum(links, links) {
+	if s.config.Roster.Err() != nil {
 		return
 	}
 	s.mu.Lock()
+	if !s.hasQuorum(s.config.Cluster.Snapshot(), links, links) {
+		s.mu.Unlock()
+		return
+	}
 	now := s.clock.local()
 	ss := &session{table: newTable(s.config.MaxBytes), id: s.clock.tick(now), started: started, links: links, lease: now + int64(lease)}
 	for _, p := range s.peers {
@@ -103,17 +107,22 @@ func (s *Store) begin() {
 
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if !s.quorum(ss.links, ss.links) {
+	if !s.hasQuorum(s.config.Cluster.Snapshot(), ss.links, ss.links) {
 		s.end()
 	}
 }
 
-// quorum reports whether some links reach a quorum of nsqd. One counts if it is
-// among those on which nothing has been missed. One to a young nsqd counts
-// anyway, since no write completes there without the older ones.
-func (s *Store) quorum(links, unbroken map[*broker.Node]*broker.Link) bool {
-	return s.config.Cluster.Quorum(func(n *broker.Node, backedUp bool) bool {
-		return links[n] != nil && (backedUp || links[n] == unbroken[n])
+// hasQuorum reports whether links reach a quorum of nsqd. intact holds the links
+// that have missed no message. The caller holds mu.
+func (s *Store) hasQuorum(cluster broker.Snapshot, links, intact map[*broker.Node]*broker.Link) bool {
+	return s.quorum.satisfied(cluster, time.Now(), func(n *broker.Node) contact {
+		switch links[n] {
+		case nil:
+			return unreached
+		case intact[n]:
+			return unbroken
+		}
+		return reconnected
 	})
 }
 
@@ -166,12 +175,12 @@ func (s *Store) step() time.Duration {
 
 	// Without a quorum, a new replica might not find this one in any channel list.
 	links := keepAlive(s.sub.Links())
-	linked := s.quorum(links, ss.links)
+	linked := s.hasQuorum(s.config.Cluster.Snapshot(), links, ss.links)
 	if !linked || !ss.synced {
 		ss.until.Store(0)
 		// The session goes on if a lost nsqd turns out to be dead. One that is
 		// back may have taken writes meanwhile.
-		if !linked && s.quorum(links, links) {
+		if !linked && s.hasQuorum(s.config.Cluster.Snapshot(), links, links) {
 			s.end()
 		}
 		return hurriedStep

@@ -74,6 +74,7 @@ type Store struct {
 	mu        sync.Mutex
 	sub       *broker.Subscription
 	clock     clock
+	quorum    quorumRule
 	peers     map[uint64]*peer
 	donations int
 	outage    bool // the loss of the lease has been logged
@@ -123,8 +124,17 @@ func (s *Store) Start() {
 	})
 }
 
-// HeardOf takes the number of nsqd that another instance knows of.
-func (s *Store) HeardOf(size int) { s.config.Cluster.HeardOf(size) }
+// HeardOf takes the number of nsqd that another instance knows of. The quorum
+// allows for those that this instance does not know.
+func (s *Store) HeardOf(size int) {
+	known := len(s.config.Cluster.Nodes())
+	if size <= known {
+		return // the usual case, which need not wait for the lock
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.quorum.heardOf(size, known, time.Now())
+}
 
 // CatchUp gives a new instance a moment to get its copy, if its service has
 // one. The replica that holds the only other may be about to stop.

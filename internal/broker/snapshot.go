@@ -1,0 +1,68 @@
+package broker
+
+import "time"
+
+// RegistrationDelay is how long a restarted nsqlookupd may omit nodes that are
+// running, because they have yet to register with it again.
+const RegistrationDelay = 45 * time.Second
+
+// A Snapshot is what a Cluster knew about its nodes at one moment.
+type Snapshot struct {
+	// Nodes are sorted by address.
+	Nodes []NodeStatus
+	// ListedAt is when nsqlookupd last answered with at least one node. It is
+	// zero if that has never happened, as when no nsqlookupd is configured.
+	ListedAt time.Time
+}
+
+// A NodeStatus describes one node in a Snapshot.
+type NodeStatus struct {
+	Node *Node
+	// Stopped means that, going by nsqlookupd's list, the node is not running.
+	// It is never true of a node that is connected or that Config.NSQD names.
+	Stopped bool
+	// Started is when the nsqd process started, on this process's clock and to
+	// within a second. It is zero while the node is not connected.
+	Started time.Time
+	// JustListed means that the node appeared after nsqlookupd's first list, and
+	// that the first attempt to connect to it has not finished.
+	JustListed bool
+}
+
+// Snapshot returns the present state of the nodes.
+func (c *Cluster) Snapshot() Snapshot { return c.snapshot(time.Now()) }
+
+func (c *Cluster) snapshot(now time.Time) Snapshot {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	nodes := c.Nodes()
+	snapshot := Snapshot{Nodes: make([]NodeStatus, len(nodes)), ListedAt: c.lookedUp}
+	for i, n := range nodes {
+		status := NodeStatus{Node: n, Stopped: n.stopped(now), JustListed: n.newcomer && n.Err() == nil}
+		if p := n.publisher.Load(); p != nil {
+			status.Started = p.limits.started
+		}
+		snapshot.Nodes[i] = status
+	}
+	return snapshot
+}
+
+// Size returns the number of nodes that may be running.
+func (c *Cluster) Size() (size int) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	now := time.Now()
+	for _, n := range c.Nodes() {
+		if !n.stopped(now) {
+			size++
+		}
+	}
+	return size
+}
+
+// stopped reports whether a node is known not to be running: either nsqlookupd
+// saw it disconnect, or it has had time to register again and has not. The
+// caller holds cluster.mu.
+func (n *Node) stopped(now time.Time) bool {
+	return n.tcpPort != 0 && !n.listed && !n.Connected() && (n.unregistered || now.Sub(n.lastSeen) > RegistrationDelay)
+}
