@@ -35,6 +35,11 @@ type Config struct {
 }
 
 // A Cluster is the set of nsqd that one instance uses.
+//
+// The package has four kinds of lock: the Cluster's, which also guards parts of
+// its nodes and subscriptions, and one in each Link, publisher and refusals.
+// None is taken while another is held, and none is held during I/O, logging or a
+// Feed's callbacks.
 type Cluster struct {
 	// Changed fires when a node or a connection comes or goes.
 	Changed wait.Signal
@@ -81,7 +86,7 @@ func New(config Config) (*Cluster, error) {
 	for _, a := range lookupds {
 		c.lookupds = append(c.lookupds, &lookupd{
 			api:    c.newAPI(a),
-			outage: outage{log: config.Logger.With("address", a.String()), what: "nsqlookupd"},
+			outage: outage{log: config.Logger, attrs: []any{"address", a.String()}, what: "nsqlookupd"},
 		})
 	}
 	return c, nil
@@ -151,7 +156,7 @@ func (c *Cluster) node(a address, tcpPort int) *Node {
 		return nodes[i]
 	}
 	n := &Node{cluster: c, api: c.newAPI(a), tcpPort: tcpPort, lastSeen: time.Now(), newcomer: !c.lookedUp.IsZero()}
-	n.outage.log, n.outage.what = c.config.Logger.With("address", a.String()), "nsqd"
+	n.outage = outage{log: c.config.Logger, attrs: []any{"address", a.String()}, what: "nsqd"}
 	n.ctx, n.forget = context.WithCancel(c.ctx)
 	c.nodes.Store(new(slices.Insert(slices.Clone(nodes), i, n)))
 	if c.ctx.Err() == nil {

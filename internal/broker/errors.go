@@ -3,7 +3,7 @@ package broker
 import (
 	"errors"
 	"log/slog"
-	"sync"
+	"sync/atomic"
 )
 
 var (
@@ -38,29 +38,32 @@ func IsFinal(err error) bool {
 // An outage remembers why something is down, and logs its start and its end
 // once each, however many attempts lie between.
 type outage struct {
-	log  *slog.Logger
-	what string
+	log   *slog.Logger
+	attrs []any // added to each record
+	what  string
 
-	mu  sync.Mutex
-	err error
+	err atomic.Pointer[error] // nil unless it is down
 }
 
-// set records the result of an attempt; nil ends the outage.
+// logger adds the attributes only when there is something to log, because With
+// runs the application's handler and an outage may be created under a lock.
+func (o *outage) logger() *slog.Logger { return o.log.With(o.attrs...) }
+
+// set records the result of an attempt; nil ends the outage. It may log, so the
+// caller must hold no lock.
 func (o *outage) set(err error) {
-	o.mu.Lock()
-	was := o.err
-	o.err = err
-	o.mu.Unlock()
-	switch {
-	case was == nil && err != nil:
-		o.log.Warn("colony: "+o.what+" is unavailable", "error", err)
-	case was != nil && err == nil:
-		o.log.Info("colony: " + o.what + " has recovered")
+	if err == nil {
+		if o.err.Swap(nil) != nil {
+			o.logger().Info("colony: " + o.what + " has recovered")
+		}
+	} else if o.err.Swap(&err) == nil {
+		o.logger().Warn("colony: "+o.what+" is unavailable", "error", err)
 	}
 }
 
 func (o *outage) get() error {
-	o.mu.Lock()
-	defer o.mu.Unlock()
-	return o.err
+	if err := o.err.Load(); err != nil {
+		return *err
+	}
+	return nil
 }

@@ -181,16 +181,14 @@ func (p *publisher) nop() {
 	}
 }
 
+// accepted handles nsqd's OK, which answers the oldest pending publish.
 func (p *publisher) accepted() {
 	p.mu.Lock()
-	defer p.mu.Unlock()
 	if len(p.due) == 0 {
+		p.mu.Unlock()
 		return
 	}
-	p.node.refusals.set(p.due[0].topic, nil)
-	if r := p.due[0].receipt; r != nil && r.left.Add(-1) == 0 {
-		close(r.done)
-	}
+	c := p.due[0]
 	if len(p.due) == 1 {
 		p.due = p.due[:0]
 		p.waitingSince.Store(0)
@@ -198,21 +196,31 @@ func (p *publisher) accepted() {
 		p.due = p.due[1:]
 		p.waitingSince.Store(p.heard.Load())
 	}
+	p.mu.Unlock()
+
+	p.node.refusals.set(c.topic, nil)
+	if r := c.receipt; r != nil && r.left.Add(-1) == 0 {
+		close(r.done)
+	}
 }
 
-// abort fails what is unanswered with err, and the first of it with first if
-// that is not nil.
+// abort fails every pending publish with err. If first is not nil, the oldest
+// one fails with that instead.
 func (p *publisher) abort(err, first error) error {
 	p.mu.Lock()
-	defer p.mu.Unlock()
-	// A sender may reuse its body once it has heard, so no write must be left.
+	// A sender may reuse its body once its publish has failed, so any write that
+	// is still reading a body must finish first. Wait releases mu.
 	for p.err = err; p.writing; {
 		p.written.Wait()
 	}
-	if len(p.due) > 0 && IsFinal(first) && p.node.refusals.set(p.due[0].topic, first) {
-		p.node.outage.log.Warn("colony: nsqd refuses to let this instance publish", "topic", p.due[0].topic, "error", first)
+	failed := p.due
+	p.due = nil
+	p.mu.Unlock()
+
+	if len(failed) > 0 && IsFinal(first) && p.node.refusals.set(failed[0].topic, first) {
+		p.node.outage.logger().Warn("colony: nsqd refuses to let this instance publish", "topic", failed[0].topic, "error", first)
 	}
-	for i, c := range p.due {
+	for i, c := range failed {
 		r := c.receipt
 		if r == nil || r.err != nil {
 			continue
@@ -223,7 +231,6 @@ func (p *publisher) abort(err, first error) error {
 		}
 		close(r.done)
 	}
-	p.due = nil
 	return err
 }
 

@@ -194,7 +194,7 @@ func (s *Subscription) start(n *Node) {
 // follow keeps the link to one node up.
 func (s *Subscription) follow(ctx context.Context, n *Node, t *tie) {
 	c := s.cluster
-	refused := outage{log: n.outage.log.With("topic", s.feed.Topic), what: "a subscription"}
+	refused := outage{log: c.config.Logger, attrs: []any{"address", n.String(), "topic", s.feed.Topic}, what: "a subscription"}
 	for failures := 0; ; failures++ {
 		// While the node is down, only its own goroutine keeps knocking.
 		var p *publisher
@@ -202,18 +202,16 @@ func (s *Subscription) follow(ctx context.Context, n *Node, t *tie) {
 			return
 		}
 		link, err := s.open(ctx, n, p.limits)
+		var counts, draining bool
 		if err == nil {
-			c.update(func() {
-				t.link, t.err = link, nil
-				if s.draining {
-					link.hangUp()
-				}
-			})
+			c.update(func() { t.link, t.err, draining = link, nil, s.draining })
+			if draining {
+				link.hangUp()
+			}
 			refused.set(nil)
 			failures, err = 0, link.serve()
 		}
 
-		var counts, draining bool
 		c.update(func() { t.link, t.err, counts, draining = nil, err, s.counts, s.draining })
 		switch {
 		case draining || ctx.Err() != nil:
