@@ -30,7 +30,7 @@ type beat struct {
 
 // next returns a queued beat with room for size more bytes.
 func (s *Store) next(ss *session, size int) *beat {
-	room := min(maxBeatBytes, s.config.Cluster.MaxMessage())
+	room := min(maxBeatBytes, s.maxMessage)
 	if n := len(ss.queue); n > 0 && len(ss.queue[n-1].body)+size <= room {
 		return ss.queue[n-1]
 	}
@@ -55,7 +55,7 @@ func (s *Store) enqueue(ss *session, e *wire.Entry, f *flight) *beat {
 
 // send publishes the next beat if the last is back, or the last again if it is
 // long in coming.
-func (s *Store) send(ss *session, now int64) {
+func (s *Store) send(ss *session, f *facts, now int64) {
 	due := now-ss.lastSent >= int64(beatInterval) || ss.seq == 0
 	if ss.flying == nil && (due || len(ss.queue) > 0) {
 		if len(ss.queue) == 0 {
@@ -64,15 +64,15 @@ func (s *Store) send(ss *session, now int64) {
 		b := ss.queue[0]
 		ss.queue[0], ss.queue, ss.flying, due = nil, ss.queue[1:], b, true
 		b.body = seal(b.body, &wire.Frame{Session: ss.id, Seq: b.seq, Clock: s.clock.tick(now), Synced: ss.synced})
-		b.sent, b.links, b.echoes = now, s.sub.Links(), map[*broker.Node]*broker.Link{}
+		b.sent, b.links, b.echoes = now, f.links, map[*broker.Node]*broker.Link{}
 	}
 	if !due {
 		return
 	}
 	ss.lastSent = now
-	for _, n := range s.config.Cluster.Nodes() {
-		if ss.flying.echoes[n] == nil {
-			n.Post(s.config.Topic, ss.flying.body)
+	for _, n := range f.cluster.Nodes {
+		if ss.flying.echoes[n.Node] == nil {
+			s.post(n.Node, s.config.Topic, ss.flying.body)
 		}
 	}
 }
@@ -87,9 +87,9 @@ func (s *Store) echo(ss *session, link *broker.Link, f *wire.Frame) {
 
 // land renews the lease once the flying beat is back through a quorum, and no
 // peer's beat is missing.
-func (s *Store) land(ss *session, now int64) {
+func (s *Store) land(ss *session, cluster broker.Snapshot, now int64) {
 	b := ss.flying
-	if b == nil || len(b.echoes) == 0 || !s.hasQuorum(s.config.Cluster.Snapshot(), b.echoes, ss.links) {
+	if b == nil || len(b.echoes) == 0 || !s.hasQuorum(cluster, b.echoes, ss.links) {
 		return
 	}
 	for _, p := range s.peers {
@@ -135,8 +135,8 @@ func (s *Store) confirmed(b *beat, now int64) bool {
 	if now > b.returned+int64(patience) {
 		return true
 	}
-	for token, p := range s.peers {
-		if !p.has(b) && p.holdsLease(now) && (p.next > 0 || !s.config.Roster.SaidGoodbye(token)) {
+	for _, p := range s.peers {
+		if !p.has(b) && p.holdsLease(now) && (p.next > 0 || !p.departed) {
 			return false
 		}
 	}

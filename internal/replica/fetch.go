@@ -82,6 +82,11 @@ func (s *Store) Fetch(ctx context.Context, key wire.Key, ttl time.Duration, load
 // lookOrClaim returns the key's value or a live claim to it, which is a new one
 // of our own if there was neither. It returns nil if the lease has ended.
 func (s *Store) lookOrClaim(ctx context.Context, ss *session, key wire.Key, ttl time.Duration, load Loader) (found *entry, mine bool) {
+	allowed := s.config.Timeout.Duration
+	if deadline, ok := ctx.Deadline(); ok {
+		allowed = max(allowed, time.Until(deadline))
+	}
+
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	now := s.clock.local()
@@ -95,10 +100,6 @@ func (s *Store) lookOrClaim(ctx context.Context, ss *session, key wire.Key, ttl 
 		}
 	}
 
-	allowed := s.config.Timeout.Duration
-	if deadline, ok := ctx.Deadline(); ok {
-		allowed = max(allowed, time.Until(deadline))
-	}
 	f, stamp := &flight{done: make(chan struct{})}, wire.Stamp{Time: s.clock.tick(now), Token: s.config.Token}
 	claimed := s.enqueue(ss, &wire.Entry{Key: key, Stamp: stamp, State: wire.Claimed, Expires: expiry(stamp.Time, allowed)}, f)
 	s.loads.Go(func() {

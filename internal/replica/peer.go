@@ -15,15 +15,16 @@ type peer struct {
 
 	// The rest is forgotten when our session ends.
 
-	via     *broker.Node // through which it was last heard
-	session int64
-	synced  bool
-	first   uint64          // the Seq of the first beat that we heard
-	next    uint64          // the Seq that is due; 0 until it has been heard
-	early   map[uint64]bool // the beats that overtook it
-	barrier uint64          // if not 0, our beat that must return before we acknowledge
-	acked   wire.Frame      // its latest acknowledgement that counts
-	acks    []wire.Frame    // that do not count until its claims are here
+	via      *broker.Node // through which it was last heard
+	session  int64
+	synced   bool
+	departed bool            // it has said goodbye to the roster; looked up only while next is 0
+	first    uint64          // the Seq of the first beat that we heard
+	next     uint64          // the Seq that is due; 0 until it has been heard
+	early    map[uint64]bool // the beats that overtook it
+	barrier  uint64          // if not 0, our beat that must return before we acknowledge
+	acked    wire.Frame      // its latest acknowledgement that counts
+	acks     []wire.Frame    // that do not count until its claims are here
 }
 
 // has reports whether the peer has one of our beats. What it acknowledged in an
@@ -49,34 +50,46 @@ func (s *Store) receive(via *broker.Node, link *broker.Link, b wire.Bundle) {
 		return
 	}
 	s.mu.Lock()
-	defer s.mu.Unlock()
+	part := s.dispatch(via, link, &b, &f)
+	s.unlockAndFlush()
+	if part != nil {
+		s.storePart(part, &f, b.Records[:last])
+	}
+}
+
+// dispatch handles a bundle whose frame is f. If the bundle is part of the copy that
+// this replica is waiting for, it leaves the entries to storePart, and returns
+// what that needs. The caller holds mu.
+func (s *Store) dispatch(via *broker.Node, link *broker.Link, b *wire.Bundle, f *wire.Frame) *partTarget {
 	ss, now := s.session.Load(), s.clock.local()
 	if b.Token == s.config.Token {
 		if ss != nil && link != nil {
-			s.echo(ss, link, &f)
+			s.echo(ss, link, f)
 		}
-		return
+		return nil
 	}
 	s.clock.observe(f.Clock, now)
 	p := s.peer(b.Token)
 	p.expires, p.via = now+int64(patience), via
 	p.gone = p.gone || f.Purpose == wire.Bye
 	if ss == nil {
-		return
+		return nil
 	}
 
-	switch entries := b.Records[:last]; f.Purpose {
+	switch entries := b.Records[:len(b.Records)-1]; f.Purpose {
 	case wire.Beat:
-		s.receiveBeat(ss, b.Token, &f, entries)
+		s.receiveBeat(ss, b.Token, f, entries)
 	case wire.Ack:
 		if f.Session == ss.id {
-			p.acks = append(p.acks, f)
+			p.acks = append(p.acks, *f)
 		}
 	case wire.Want:
 		s.donate(ss, b.Token, via, f.Session)
 	case wire.Part, wire.LastPart:
-		s.receivePart(ss, &f, entries)
-		return
+		if t := ss.transfer; t != nil && t.id == f.Session {
+			return &partTarget{session: ss, transfer: t, clock: s.clock}
+		}
+		return nil
 	case wire.Bye:
 	}
 
@@ -92,6 +105,7 @@ func (s *Store) receive(via *broker.Node, link *broker.Link, b wire.Bundle) {
 	if !ss.synced || ss.flying != nil && len(ss.flying.echoes) > 0 {
 		s.wakeup.Send()
 	}
+	return nil
 }
 
 // receiveBeat applies a peer's beat, and acknowledges its writes unless an
@@ -128,7 +142,7 @@ func (s *Store) receiveBeat(ss *session, token uint64, f *wire.Frame, entries []
 
 func (s *Store) acknowledge(ss *session, token uint64, p *peer) {
 	ack := wire.Frame{Purpose: wire.Ack, Session: p.session, Seq: p.next - 1, Clock: s.clock.tick(s.clock.local()), Claims: ss.lastClaim}
-	p.via.Post(names.Inbox(token), seal(s.header.Begin(nil), &ack))
+	s.post(p.via, names.Inbox(token), seal(s.header.Begin(nil), &ack))
 }
 
 // accept applies entries or, until the copy is here, keeps them for later: only

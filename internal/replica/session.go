@@ -64,15 +64,17 @@ func (s *Store) run() {
 
 // begin starts a session, if a quorum of nsqd can be reached.
 func (s *Store) begin() {
-	links, started := s.sub.Links(), time.Now()
+	links, started := s.sub.Load().Links(), time.Now()
 	if s.config.Roster.Err() != nil {
 		return
 	}
+	cluster, maxMessage := s.config.Cluster.Snapshot(), s.config.Cluster.MaxMessage()
 	s.mu.Lock()
-	if !s.hasQuorum(s.config.Cluster.Snapshot(), links, links) {
+	if !s.hasQuorum(cluster, links, links) {
 		s.mu.Unlock()
 		return
 	}
+	s.maxMessage = maxMessage
 	now := s.clock.local()
 	ss := &session{table: newTable(s.config.MaxBytes), id: s.clock.tick(now), started: started, links: links, lease: now + int64(lease)}
 	for _, p := range s.peers {
@@ -105,9 +107,10 @@ func (s *Store) begin() {
 	}
 	asking.Wait()
 
+	cluster = s.config.Cluster.Snapshot()
 	s.mu.Lock()
-	defer s.mu.Unlock()
-	if !s.hasQuorum(s.config.Cluster.Snapshot(), ss.links, ss.links) {
+	defer s.unlockAndFlush()
+	if !s.hasQuorum(cluster, ss.links, ss.links) {
 		s.end()
 	}
 }
@@ -126,13 +129,6 @@ func (s *Store) hasQuorum(cluster broker.Snapshot, links, intact map[*broker.Nod
 	})
 }
 
-// keepAlive deletes the links that have broken.
-func keepAlive(links map[*broker.Node]*broker.Link) map[*broker.Node]*broker.Link {
-	now := time.Now()
-	maps.DeleteFunc(links, func(_ *broker.Node, l *broker.Link) bool { return !l.Alive(now) })
-	return links
-}
-
 // end closes the session, and sends its writers to the next.
 func (s *Store) end() {
 	ss := s.session.Swap(nil)
@@ -147,40 +143,41 @@ func (s *Store) end() {
 		close(b.done)
 	}
 	if ss.synced && !s.outage && s.ctx.Err() == nil {
-		s.outage = true
-		s.config.Logger.Warn("colony: the cache has lost its lease, and misses until it has synced again")
+		s.outage, s.effects.lostLease = true, true
 	}
 }
 
 // step does what is due, and returns how long nothing else will be.
 func (s *Store) step() time.Duration {
+	f := s.readFacts()
 	s.mu.Lock()
-	defer s.mu.Unlock()
+	defer s.unlockAndFlush()
+	s.maxMessage = f.maxMessage
+	s.noteDepartures(f.departed)
 	ss, now := s.session.Load(), s.clock.local()
 	if ss != nil {
-		keepAlive(ss.links)
+		maps.DeleteFunc(ss.links, func(n *broker.Node, l *broker.Link) bool { return f.links[n] != l })
 	}
 	if ss == nil || len(ss.links) == 0 || now >= ss.lease || ss.backlogBytes > s.config.MaxBytes+maxBacklog {
 		s.end()
-		s.changed.Broadcast() // the reason may have changed
+		s.effects.changed = true // the waiting callers check whether the cause is now final
 		return 5 * hurriedStep
 	}
 
-	s.land(ss, now)
+	s.land(ss, f.cluster, now)
 	if ss.proven && !ss.synced {
-		s.join(ss, now)
+		s.join(ss, f.siblings, now)
 	}
 	s.settle(ss, now)
-	s.send(ss, now)
+	s.send(ss, &f, now)
 
 	// Without a quorum, a new replica might not find this one in any channel list.
-	links := keepAlive(s.sub.Links())
-	linked := s.hasQuorum(s.config.Cluster.Snapshot(), links, ss.links)
+	linked := s.hasQuorum(f.cluster, f.links, ss.links)
 	if !linked || !ss.synced {
 		ss.until.Store(0)
 		// The session goes on if a lost nsqd turns out to be dead. One that is
 		// back may have taken writes meanwhile.
-		if !linked && s.hasQuorum(s.config.Cluster.Snapshot(), links, links) {
+		if !linked && s.hasQuorum(f.cluster, f.links, f.links) {
 			s.end()
 		}
 		return hurriedStep
@@ -188,10 +185,9 @@ func (s *Store) step() time.Duration {
 	s.lastServed.Store(now)
 	if was := ss.until.Swap(ss.lease); was <= now {
 		s.everSynced.Store(true)
-		s.changed.Broadcast()
+		s.effects.changed = true
 		if s.outage {
-			s.outage = false
-			s.config.Logger.Info("colony: the cache has recovered")
+			s.outage, s.effects.recovered = false, true
 		}
 	}
 	if ss.flying != nil || len(ss.unacked) > 0 {

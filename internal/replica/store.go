@@ -43,10 +43,18 @@ const (
 	maxTTL        = 100 * 365 * 24 * time.Hour
 )
 
+// A Roster tells a Store about the other instances. *roster.Roster is one.
+type Roster interface {
+	View() *roster.View
+	SaidGoodbye(token uint64) bool
+	Update(ctx context.Context, change func(*wire.Profile)) error
+	Err() error
+}
+
 // Config describes the instance that a Store belongs to.
 type Config struct {
 	Cluster  *broker.Cluster
-	Roster   *roster.Roster
+	Roster   Roster
 	Topic    string
 	Token    uint64
 	Name     string
@@ -56,6 +64,11 @@ type Config struct {
 }
 
 // A Store is one replica of the cache. It does nothing until it is used.
+//
+// The Store never holds mu while it calls the broker, the roster, the logger or
+// a Loader. It reads what it needs from them before it locks (see facts), and
+// sends and logs after it unlocks (see effects). The only locks taken under mu
+// are those inside the table's otter cache, whose callbacks never take mu.
 type Store struct {
 	config  Config
 	header  wire.Header
@@ -71,13 +84,20 @@ type Store struct {
 	lastServed atomic.Int64            // local time; until the first copy, that of Start
 	session    atomic.Pointer[session] // nil between sessions; replaced under mu
 
-	mu        sync.Mutex
-	sub       *broker.Subscription
-	clock     clock
-	quorum    quorumRule
-	peers     map[uint64]*peer
-	donations int
-	outage    bool // the loss of the lease has been logged
+	sub atomic.Pointer[broker.Subscription] // nil until Start has subscribed
+
+	// unheard lists the peers from which no heartbeat had come in this session, as
+	// of the last step. Only the goroutine of run uses it.
+	unheard []uint64
+
+	mu         sync.Mutex
+	effects    effects // empty whenever mu is free
+	maxMessage int     // the cluster's message size limit, as of the last step
+	clock      clock
+	quorum     quorumRule
+	peers      map[uint64]*peer
+	donations  int
+	outage     bool // the loss of the lease has been logged
 }
 
 // New returns a Store that has not started.
@@ -96,13 +116,17 @@ func (s *Store) Start() {
 		return
 	}
 	s.mu.Lock()
-	defer s.mu.Unlock()
 	if s.ctx.Err() != nil || s.started.Load() {
+		s.mu.Unlock()
 		return
 	}
 	s.lastServed.Store(s.clock.local())
 	s.started.Store(true)
-	s.sub = s.config.Cluster.Subscribe(broker.Feed{
+	s.running.Add(1) // makes a concurrent Close wait for the subscription
+	s.mu.Unlock()
+	defer s.running.Done()
+
+	s.sub.Store(s.config.Cluster.Subscribe(broker.Feed{
 		Topic: s.config.Topic, Channel: names.Own(s.config.Name, s.config.Token), Ready: 2048,
 		Receive: func(link *broker.Link, m *nsq.Message) {
 			if b, err := wire.Decode(m.Body); err == nil {
@@ -110,7 +134,7 @@ func (s *Store) Start() {
 			}
 			m.Finish()
 		},
-	})
+	}))
 	s.running.Go(s.run)
 	s.running.Go(func() {
 		_ = s.config.Roster.Update(s.ctx, func(p *wire.Profile) { p.Cache = true }) // fails only if the profile grows
@@ -139,7 +163,7 @@ func (s *Store) HeardOf(size int) {
 // CatchUp gives a new instance a moment to get its copy, if its service has
 // one. The replica that holds the only other may be about to stop.
 func (s *Store) CatchUp(l wait.Limit) {
-	for _, m := range s.config.Roster.View().Siblings(s.config.Name, s.config.Token) {
+	for _, m := range s.siblings() {
 		if m.Cache {
 			ctx, cancel := l.Within(2 * patience)
 			defer cancel()
@@ -282,10 +306,11 @@ func (s *Store) unavailable() error {
 	if s.ctx.Err() != nil {
 		return broker.ErrClosed
 	}
-	s.mu.Lock()
-	sub := s.sub
-	s.mu.Unlock()
-	if err := cmp.Or(s.config.Roster.Err(), sub.Err(), s.config.Cluster.Refusal(s.config.Topic)); err != nil {
+	var refused error
+	if sub := s.sub.Load(); sub != nil {
+		refused = sub.Err()
+	}
+	if err := cmp.Or(s.config.Roster.Err(), refused, s.config.Cluster.Refusal(s.config.Topic)); err != nil {
 		return err
 	}
 	return errors.New("the cache is not in sync; it needs more than half of the nsqd, or half with the first by address")
@@ -305,10 +330,9 @@ func (s *Store) Close(drain, goodbye wait.Limit) {
 	s.mu.Lock()
 	s.stop()
 	s.end()
-	sub := s.sub
-	s.mu.Unlock()
-	s.changed.Broadcast()
-	if sub == nil {
+	s.effects.changed = true
+	s.unlockAndFlush()
+	if !s.started.Load() {
 		return
 	}
 	s.running.Wait()
@@ -318,23 +342,29 @@ func (s *Store) Close(drain, goodbye wait.Limit) {
 	}
 	ctx, cancel := goodbye.Within(beatInterval)
 	defer cancel()
-	sub.Close(wait.On(ctx))
+	s.sub.Load().Close(wait.On(ctx))
 	_ = s.loads.Wait(wait.On(ctx)) // their contexts are cancelled
 }
 
 // dispensable reports whether no other replica still needs this one's copy.
 func (s *Store) dispensable() bool {
+	siblings := s.siblings()
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if ss := s.session.Load(); ss == nil || !ss.serves(s.clock.local()) {
 		return true
 	}
-	for _, m := range s.config.Roster.View().Siblings(s.config.Name, s.config.Token) {
+	for _, m := range siblings {
 		if p := s.peers[m.Token]; !m.Leaving && (p == nil || !p.synced) {
 			return false
 		}
 	}
 	return s.donations == 0
+}
+
+// siblings returns the other instances of this service. The caller must not hold mu.
+func (s *Store) siblings() []*roster.Member {
+	return s.config.Roster.View().Siblings(s.config.Name, s.config.Token)
 }
 
 func seal(body []byte, f *wire.Frame) []byte { return wire.Seal(f.Append(body)) }

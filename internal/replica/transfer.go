@@ -5,6 +5,7 @@ import (
 
 	"github.com/colonymq/colony/internal/broker"
 	"github.com/colonymq/colony/internal/names"
+	"github.com/colonymq/colony/internal/roster"
 	"github.com/colonymq/colony/internal/wait"
 	"github.com/colonymq/colony/internal/wire"
 )
@@ -28,7 +29,7 @@ type transfer struct {
 
 // join gets the session its copy: from a peer that has one or, when all have
 // been heard and none has, an empty one.
-func (s *Store) join(ss *session, now int64) {
+func (s *Store) join(ss *session, siblings []*roster.Member, now int64) {
 	if t := ss.transfer; t != nil && now-t.heard < int64(transferStall) {
 		return
 	}
@@ -40,10 +41,10 @@ func (s *Store) join(ss *session, now int64) {
 	}
 	if donor != 0 {
 		ss.transfer = &transfer{id: s.clock.tick(now), heard: now, parts: map[uint64]bool{}}
-		s.peers[donor].via.Post(names.Inbox(donor), seal(s.header.Begin(nil), &wire.Frame{Purpose: wire.Want, Session: ss.transfer.id}))
+		s.post(s.peers[donor].via, names.Inbox(donor), seal(s.header.Begin(nil), &wire.Frame{Purpose: wire.Want, Session: ss.transfer.id}))
 		return
 	}
-	for _, m := range s.config.Roster.View().Siblings(s.config.Name, s.config.Token) {
+	for _, m := range siblings {
 		if p := s.peers[m.Token]; (p == nil || p.next == 0 && !p.gone) && time.Since(ss.started) < patience {
 			return
 		}
@@ -68,21 +69,26 @@ func (s *Store) finishJoin(ss *session, floor int64) {
 	s.wakeup.Send()
 }
 
-// receivePart releases the caller's lock while it stores the entries. A large
-// copy would otherwise hold up the beats, and so cost the lease.
-func (s *Store) receivePart(ss *session, f *wire.Frame, entries [][]byte) {
-	t := ss.transfer
-	if t == nil || t.id != f.Session {
-		return
-	}
-	clock := s.clock
-	s.mu.Unlock()
-	ss.table.merge(entries, &clock)
+// A partTarget says where one part of a copy belongs.
+type partTarget struct {
+	session  *session
+	transfer *transfer
+	clock    clock // a copy of the Store's, for use without the lock
+}
+
+// storePart stores one part of a copy, and completes the transfer if no other is
+// missing. It takes mu only after it has stored the entries, because a large copy
+// would otherwise delay the heartbeats until the lease ran out.
+func (s *Store) storePart(to *partTarget, f *wire.Frame, entries [][]byte) {
+	ss, t := to.session, to.transfer
+	ss.table.merge(entries, &to.clock)
+
 	s.mu.Lock()
+	defer s.mu.Unlock()
 	if s.session.Load() != ss || ss.transfer != t {
 		return
 	}
-	t.heard, t.parts[f.Seq] = clock.local(), true
+	t.heard, t.parts[f.Seq] = s.clock.local(), true
 	if f.Purpose == wire.LastPart {
 		t.total, t.floor = int(f.Seq)+1, f.Floor
 	}
