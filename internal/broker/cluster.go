@@ -47,7 +47,7 @@ type Cluster struct {
 	config     Config
 	http       *http.Client
 	lookupds   []*lookupd
-	named      []address
+	static     []address // from Config.NSQD
 	rediscover wait.Wakeup
 	ctx        context.Context
 	stop       context.CancelFunc
@@ -59,8 +59,8 @@ type Cluster struct {
 	mu          sync.Mutex
 	subs        map[*Subscription]struct{}
 	attachments uint64
-	listed      []nodeInfo // the last answer that named a node
-	lookedUp    time.Time  // when that came
+	listed      []nodeInfo // nsqlookupd's last answer that was not empty
+	listedAt    time.Time  // when that answer came
 }
 
 // New checks the configuration. Nothing connects before Start.
@@ -69,17 +69,17 @@ func New(config Config) (*Cluster, error) {
 	if err != nil {
 		return nil, fmt.Errorf("nsqlookupd: %w", err)
 	}
-	named, err := parseAddresses(config.NSQD, "4151")
+	static, err := parseAddresses(config.NSQD, "4151")
 	if err != nil {
 		return nil, fmt.Errorf("nsqd: %w", err)
 	}
-	if len(lookupds)+len(named) == 0 {
+	if len(lookupds)+len(static) == 0 {
 		lookupds = []address{{host: "127.0.0.1", port: "4161"}}
 	}
 	if config.Dial == nil {
 		config.Dial = new(net.Dialer).DialContext
 	}
-	c := &Cluster{config: config, named: named, rediscover: wait.NewWakeup(), subs: map[*Subscription]struct{}{}}
+	c := &Cluster{config: config, static: static, rediscover: wait.NewWakeup(), subs: map[*Subscription]struct{}{}}
 	c.ctx, c.stop = context.WithCancel(context.Background())
 	c.http = c.newHTTPClient()
 	c.nodes.Store(new([]*Node))
@@ -95,7 +95,7 @@ func New(config Config) (*Cluster, error) {
 // Start connects in the background, and keeps trying until Close.
 func (c *Cluster) Start() {
 	c.update(func() {
-		for _, a := range c.named {
+		for _, a := range c.static {
 			c.node(a, 0)
 		}
 	})
@@ -119,8 +119,8 @@ func (c *Cluster) Nodes() []*Node { return *c.nodes.Load() }
 // accepts. It is 0 until one has connected.
 func (c *Cluster) MaxMessage() int { return int(c.maxMessage.Load()) }
 
-// Err returns why no node is attached, or nil if one is. [IsFinal] holds for
-// the error only if it holds for every cause.
+// Err returns why no node is attached (see [Node.Attachment]), or nil if one is.
+// [IsFinal] holds for the error only if it holds for every cause.
 func (c *Cluster) Err() error {
 	if c.ctx.Err() != nil {
 		return ErrClosed
@@ -142,7 +142,7 @@ func (c *Cluster) Err() error {
 	case err == nil:
 		return errors.New("still connecting to NSQ")
 	case slices.ContainsFunc(causes, func(err error) bool { return !IsFinal(err) }):
-		return passingError{err}
+		return temporaryError{err}
 	}
 	return err
 }
@@ -155,7 +155,7 @@ func (c *Cluster) node(a address, tcpPort int) *Node {
 	if found {
 		return nodes[i]
 	}
-	n := &Node{cluster: c, api: c.newAPI(a), tcpPort: tcpPort, lastSeen: time.Now(), newcomer: !c.lookedUp.IsZero()}
+	n := &Node{cluster: c, api: c.newAPI(a), tcpPort: tcpPort, lastSeen: time.Now(), newlyListed: !c.listedAt.IsZero()}
 	n.outage = outage{log: c.config.Logger, attrs: []any{"address", a.String()}, what: "nsqd"}
 	n.ctx, n.forget = context.WithCancel(c.ctx)
 	c.nodes.Store(new(slices.Insert(slices.Clone(nodes), i, n)))
@@ -168,7 +168,9 @@ func (c *Cluster) node(a address, tcpPort int) *Node {
 	return n
 }
 
-// update makes a change under the lock, and works out what follows from it.
+// update runs change under mu, and then recomputes the message size limit and
+// which nodes are attached. After unlocking, it logs recoveries and fires
+// Changed.
 func (c *Cluster) update(change func()) {
 	var attached []*Node
 	c.mu.Lock()
@@ -196,9 +198,11 @@ func (c *Cluster) update(change func()) {
 	c.Changed.Broadcast()
 }
 
+// subscribed reports whether every required subscription works on a node. The
+// caller holds mu.
 func (c *Cluster) subscribed(n *Node) bool {
 	for sub := range c.subs {
-		if sub.holdsBack(n) {
+		if sub.blocksAttachment(n) {
 			return false
 		}
 	}

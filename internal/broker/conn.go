@@ -20,8 +20,8 @@ import (
 const (
 	// handshakeTimeout covers dialling, TLS, AUTH and SUB.
 	handshakeTimeout = 5 * time.Second
-	// slowHeartbeat lets a connection outlast a short freeze. nsqd hangs up
-	// after two heartbeats without a word from us.
+	// slowHeartbeat lets a connection outlast a short freeze of this process. nsqd
+	// disconnects a client that leaves two heartbeats unanswered.
 	slowHeartbeat = 5 * time.Second
 	// frameOverhead is generous room for nsqd's own fields and error texts.
 	frameOverhead = 4096
@@ -32,15 +32,15 @@ var heartbeat = []byte("_heartbeat_")
 // A conn is a TCP connection to nsqd that has been through the handshake. It
 // closes itself when nsqd falls silent.
 type conn struct {
-	socket   net.Conn
-	w        io.Writer // the socket, or TLS over it
-	r        *bufio.Reader
-	pooled   *[]byte
-	maxFrame int
-	maxReady int
-	silence  time.Duration
-	born     time.Time
-	heard    atomic.Int64 // when the last frame came, as a duration since born
+	socket      net.Conn
+	w           io.Writer // the socket, or TLS over it
+	r           *bufio.Reader
+	pooled      *[]byte
+	maxFrame    int
+	maxReady    int
+	readTimeout time.Duration
+	opened      time.Time
+	lastFrame   atomic.Int64 // when the last frame came, as a duration since opened
 
 	life context.Context // its cause says why the connection ended
 	fail context.CancelCauseFunc
@@ -48,8 +48,8 @@ type conn struct {
 
 // dial connects and then sends first, if that is not nil. The connection ends
 // with ctx.
-func (n *Node) dial(ctx context.Context, limits *limits, beat time.Duration, first *nsq.Command) (*conn, error) {
-	c := &conn{maxFrame: limits.maxMessage + frameOverhead, silence: beat * 5 / 2, born: time.Now()}
+func (n *Node) dial(ctx context.Context, limits *limits, interval time.Duration, first *nsq.Command) (*conn, error) {
+	c := &conn{maxFrame: limits.maxMessage + frameOverhead, readTimeout: interval * 5 / 2, opened: time.Now()}
 	c.life, c.fail = context.WithCancelCause(ctx)
 	timeout := time.AfterFunc(handshakeTimeout, func() { c.fail(errors.New("no answer to the handshake")) })
 	defer timeout.Stop()
@@ -61,9 +61,9 @@ func (n *Node) dial(ctx context.Context, limits *limits, beat time.Duration, fir
 	c.socket, c.w, c.r = socket, socket, bufio.NewReaderSize(socket, 16<<10)
 	n.cluster.running.Go(c.watch)
 
-	err = c.handshake(&n.cluster.config, n.api.host, beat, limits)
+	err = c.handshake(&n.cluster.config, n.api.host, interval, limits)
 	if err == nil && first != nil {
-		_, err = c.ask(first)
+		_, err = c.roundTrip(first)
 	}
 	if err != nil {
 		return nil, c.end(err)
@@ -71,18 +71,19 @@ func (n *Node) dial(ctx context.Context, limits *limits, beat time.Duration, fir
 	return c, nil
 }
 
-func (c *conn) handshake(config *Config, host string, beat time.Duration, limits *limits) error {
+func (c *conn) handshake(config *Config, host string, interval time.Duration, limits *limits) error {
 	identify, err := nsq.Identify(map[string]any{
 		"client_id":           config.ClientID,
 		"user_agent":          "colony",
 		"feature_negotiation": true,
 		"tls_v1":              config.TLS != nil,
-		"heartbeat_interval":  beat.Milliseconds(),
+		"heartbeat_interval":  interval.Milliseconds(),
 		"msg_timeout":         limits.messageTimeout.Milliseconds(),
-		// With a large buffer, a lone message waits for nsqd's flush timer. With
-		// none, each takes three writes. With the smallest, one of wire.MinSize
-		// bytes overflows it twice and leaves at once, in two writes. Only a
-		// shorter plain message waits, for the shortest timer there is.
+		// With a large buffer, a lone message waits for nsqd's flush timer. With no
+		// buffer, each message takes three writes. With the smallest buffer, a
+		// message of wire.MinSize bytes overflows it twice and leaves at once, in
+		// two writes. Only a shorter plain message waits, and then for the shortest
+		// timeout that nsqd allows.
 		"output_buffer_size":    64,
 		"output_buffer_timeout": limits.minFlush.Milliseconds(),
 	})
@@ -92,7 +93,7 @@ func (c *conn) handshake(config *Config, host string, beat time.Duration, limits
 	if _, err := c.w.Write(nsq.MagicV2); err != nil {
 		return err
 	}
-	answer, err := c.ask(identify)
+	answer, err := c.roundTrip(identify)
 	if err != nil {
 		return err
 	}
@@ -118,7 +119,7 @@ func (c *conn) handshake(config *Config, host string, beat time.Duration, limits
 	}
 	auth, err := nsq.Auth(config.AuthSecret)
 	if err == nil {
-		_, err = c.ask(auth)
+		_, err = c.roundTrip(auth)
 	}
 	if errors.Is(err, errRefused) {
 		// nsqd gives one answer for a wrong secret and an auth server that is down.
@@ -138,8 +139,8 @@ func (c *conn) startTLS(config *tls.Config, host string) error {
 	return err
 }
 
-// ask sends a command and returns its response.
-func (c *conn) ask(cmd *nsq.Command) ([]byte, error) {
+// roundTrip sends a command and returns its response.
+func (c *conn) roundTrip(cmd *nsq.Command) ([]byte, error) {
 	var buf bytes.Buffer
 	put(&buf, cmd)
 	if _, err := c.w.Write(buf.Bytes()); err != nil {
@@ -174,12 +175,13 @@ func (c *conn) read() (kind int32, data []byte, err error) {
 	if _, err := io.ReadFull(c.r, frame); err != nil {
 		return 0, nil, err
 	}
-	// A process that wakes from a pause finds old frames waiting. They prove nothing.
-	now := time.Since(c.born)
-	if now-time.Duration(c.heard.Load()) > c.silence {
-		return 0, nil, c.silent()
+	// A process that wakes from a long pause finds old frames waiting. They do not
+	// show that nsqd still has the connection, so the timeout applies regardless.
+	now := time.Since(c.opened)
+	if now-time.Duration(c.lastFrame.Load()) > c.readTimeout {
+		return 0, nil, c.timeoutError()
 	}
-	c.heard.Store(int64(now))
+	c.lastFrame.Store(int64(now))
 	return nsq.UnpackResponse(frame[4:])
 }
 
@@ -187,30 +189,32 @@ func (c *conn) read() (kind int32, data []byte, err error) {
 // heartbeats stop.
 func (c *conn) watch() {
 	defer c.socket.Close()
-	timer := time.NewTimer(c.silence)
+	timer := time.NewTimer(c.readTimeout)
 	defer timer.Stop()
 	for {
 		select {
 		case <-c.life.Done():
 			return
 		case now := <-timer.C:
-			if left := c.grace(now); left > 0 {
+			if left := c.untilTimeout(now); left > 0 {
 				timer.Reset(left)
 			} else {
-				c.fail(c.silent())
+				c.fail(c.timeoutError())
 			}
 		}
 	}
 }
 
-// grace returns how much longer nsqd may stay silent.
-func (c *conn) grace(now time.Time) time.Duration {
-	return time.Duration(c.heard.Load()) + c.silence - now.Sub(c.born)
+// untilTimeout returns how much longer nsqd may stay silent before the
+// connection is closed.
+func (c *conn) untilTimeout(now time.Time) time.Duration {
+	return time.Duration(c.lastFrame.Load()) + c.readTimeout - now.Sub(c.opened)
 }
 
-func (c *conn) silent() error { return fmt.Errorf("no heartbeat for %v", c.silence) }
+func (c *conn) timeoutError() error { return fmt.Errorf("no heartbeat for %v", c.readTimeout) }
 
-// end closes the connection and returns the first reason that was given.
+// end closes the connection with err, and returns the reason for which it was
+// first closed, which may be an earlier one.
 func (c *conn) end(err error) error {
 	c.fail(err)
 	return context.Cause(c.life)

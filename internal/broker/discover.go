@@ -31,7 +31,7 @@ type nodeInfo struct {
 	Started  int64    `json:"start_time"`     // in Unix seconds, from /info
 }
 
-// err explains why this nsqlookupd has led to no node.
+// err explains why no node has been found through this nsqlookupd.
 func (l *lookupd) err() error {
 	if err := l.outage.get(); err != nil || !l.answered.Load() {
 		return err
@@ -39,10 +39,11 @@ func (l *lookupd) err() error {
 	return fmt.Errorf("nsqlookupd %s lists no nsqd; start one with --lookupd-tcp-address", l)
 }
 
-// discover polls every nsqlookupd. Its answer names each topic of each node,
-// so the larger it grows the less often it is asked for.
+// discover polls every nsqlookupd until the Cluster closes. An answer names each
+// topic of each node, so larger answers are polled less often. While a node is
+// down or none is listed, polls are more frequent.
 func (c *Cluster) discover() {
-	for hurried := 0; ; hurried++ {
+	for retries := 0; ; retries++ {
 		interval := time.Second
 		answers := make([][]nodeInfo, len(c.lookupds))
 		var polls sync.WaitGroup
@@ -51,16 +52,16 @@ func (c *Cluster) discover() {
 		}
 		polls.Wait()
 		listed := slices.Concat(answers...)
-		c.update(func() { c.relist(listed, time.Now()) })
+		c.update(func() { c.applyList(listed, time.Now()) })
 
 		for _, info := range listed {
 			interval = min(max(interval, time.Duration(len(info.Topics))*25*time.Millisecond), 5*time.Second)
 		}
 		down := func(n *Node) bool { return n.Err() != nil }
 		if len(listed) > 0 && !slices.ContainsFunc(c.Nodes(), down) {
-			hurried = -1
+			retries = -1
 		} else {
-			interval = min(interval, wait.Backoff(2*firstRetry, lastRetry, hurried))
+			interval = min(interval, wait.Backoff(2*firstRetry, lastRetry, retries))
 		}
 		if !wait.Sleep(c.ctx, wait.Jitter(interval*4/5), c.rediscover) {
 			return
@@ -68,8 +69,8 @@ func (c *Cluster) discover() {
 	}
 }
 
-// poll asks one nsqlookupd, and starts on the nodes that it names without
-// waiting for the others.
+// poll asks one nsqlookupd for its nodes, and starts connecting to them without
+// waiting for the answers of the other nsqlookupd.
 func (c *Cluster) poll(l *lookupd) []nodeInfo {
 	answer, err := get[struct{ Producers []nodeInfo }](c.ctx, l.api, "/nodes", nil)
 	if c.ctx.Err() != nil {
@@ -92,9 +93,11 @@ func (i nodeInfo) address() address {
 	return address{host: dialable(i.Host), port: strconv.Itoa(i.HTTPPort)}
 }
 
-// relist notes which nodes are no longer listed. An empty list says nothing,
-// and a connection that works is never given up.
-func (c *Cluster) relist(listed []nodeInfo, now time.Time) {
+// applyList takes the combined answer of all nsqlookupd, and marks the nodes
+// that it no longer lists. It forgets a node that has been away for forgetAfter
+// or has changed its TCP port, but never one that is connected. An empty list is
+// ignored. The caller holds mu.
+func (c *Cluster) applyList(listed []nodeInfo, now time.Time) {
 	if len(listed) == 0 {
 		return
 	}
@@ -107,11 +110,11 @@ func (c *Cluster) relist(listed []nodeInfo, now time.Time) {
 			reconnected = reconnected || before.Remote != info.Remote && before.address() == info.address()
 		}
 	}
-	unbroken := same || !reconnected
-	c.listed, c.lookedUp = listed, now
+	sameLookupd := same || !reconnected
+	c.listed, c.listedAt = listed, now
 	c.nodes.Store(new(slices.DeleteFunc(slices.Clone(c.Nodes()), func(n *Node) bool {
 		i := slices.IndexFunc(listed, func(info nodeInfo) bool { return info.address() == n.api.address })
-		n.unregistered = i < 0 && unbroken && (n.listed || n.unregistered)
+		n.unregistered = i < 0 && sameLookupd && (n.listed || n.unregistered)
 		n.listed = i >= 0
 		up := n.tcpPort == 0 || n.Connected()
 		if n.listed || up {
@@ -123,7 +126,7 @@ func (c *Cluster) relist(listed []nodeInfo, now time.Time) {
 		}
 		n.forget()
 		for sub := range c.subs {
-			delete(sub.ties, n)
+			delete(sub.states, n)
 		}
 		return true
 	})))

@@ -38,7 +38,7 @@ func (l *listing) answer(after time.Duration, words string) {
 		for _, info := range listed {
 			l.node(info.address(), info.TCPPort).listed = true
 		}
-		l.relist(listed, l.now)
+		l.applyList(listed, l.now)
 	})
 }
 

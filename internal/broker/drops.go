@@ -9,14 +9,17 @@ import (
 )
 
 // countDrops reports the messages that nsqd dropped from a full ephemeral
-// channel. It drops the newest and tells nobody, so no later message need show
-// the gap. But it counts them as put: whatever it had counted a moment ago,
-// and is now neither queued nor received, is lost.
+// channel. nsqd drops the newest messages and tells nobody, so the receiver may
+// never see a gap. But nsqd includes them in the channel's message count, so a
+// message that it had counted at the previous check, and that is now neither
+// queued nor received, has been dropped.
 func (l *Link) countDrops() {
 	if l.limits.name(l.feed.Channel) != l.feed.Channel || names.IsDurable(l.feed.Channel) {
 		return
 	}
-	missing := func(put int, now ChannelStats) int { return put - now.Depth - now.Deferred - int(l.fresh.Load()) }
+	missing := func(put int, now ChannelStats) int {
+		return put - now.Depth - now.Deferred - int(l.firstDeliveries.Load())
+	}
 
 	// The channel may be older than this link.
 	before, _ := l.stats(l.life)
@@ -30,7 +33,8 @@ func (l *Link) countDrops() {
 			settled = false
 			continue
 		}
-		// Messages move while nsqd counts. Leave a margin until they rest.
+		// nsqd's counters are not read atomically. While they are changing, leave a
+		// margin for the messages that may be on their way.
 		lost := missing(before.Messages, now)
 		settled = now == before
 		if !settled {

@@ -22,14 +22,14 @@ type finalError struct{ error }
 
 func (e finalError) Unwrap() error { return e.error }
 
-// A passingError has several causes, of which at least one is not final.
-type passingError struct{ error }
+// A temporaryError has several causes, of which at least one is not final.
+type temporaryError struct{ error }
 
-func (e passingError) Unwrap() error { return e.error }
+func (e temporaryError) Unwrap() error { return e.error }
 
 // IsFinal reports whether waiting or trying again is pointless.
 func IsFinal(err error) bool {
-	if errors.As(err, new(passingError)) {
+	if errors.As(err, new(temporaryError)) {
 		return false
 	}
 	return errors.As(err, new(finalError)) || errors.Is(err, ErrTooLarge) || errors.Is(err, ErrClosed)

@@ -13,14 +13,15 @@ import (
 )
 
 const (
-	// lazyFinish is how long a FIN may wait for others to share its write.
-	lazyFinish = 10 * time.Millisecond
-	// straggle is the time allowed for a message that nsqd had picked already
-	// when it answered CLOSE_WAIT, which it does from another goroutine.
-	straggle = 20 * time.Millisecond
+	// finishDelay is how long a FIN may wait for others to share its write.
+	finishDelay = 10 * time.Millisecond
+	// lateMessageWait is how long a link still expects messages after CLOSE_WAIT.
+	// nsqd sends that answer from one goroutine while another may be about to
+	// deliver a message.
+	lateMessageWait = 20 * time.Millisecond
 )
 
-var errHungUp = errors.New("unsubscribed")
+var errUnsubscribed = errors.New("unsubscribed")
 
 // A Link is one connection of a Subscription. A reconnection makes a new one.
 // It is the nsq.MessageDelegate of the messages that it delivers, and none of
@@ -29,22 +30,22 @@ type Link struct {
 	*conn
 	Node *Node
 
-	feed      *Feed
-	limits    *limits
-	wakeup    wait.Wakeup
-	drained   chan struct{} // closed when no more messages are to be expected
-	fresh     atomic.Int64  // messages received for the first time
-	saturated atomic.Bool   // RDY was used up since the last look
+	feed            *Feed
+	limits          *limits
+	wakeup          wait.Wakeup
+	drained         chan struct{} // closed when no more messages are to be expected
+	firstDeliveries atomic.Int64  // messages received for the first time
+	saturated       atomic.Bool   // RDY has been used up since countDrops last checked
 
-	mu        sync.Mutex
-	out       *bytes.Buffer
-	inFlight  map[nsq.MessageID]*[]byte // with its pooled buffer, if any
-	unsent    int                       // FINs in out, which nsqd still counts as in flight
-	ready     int
-	lazy      *time.Timer
-	touching  *time.Timer // nil unless it is running
-	closing   bool
-	hangingUp bool
+	mu            sync.Mutex
+	out           *bytes.Buffer
+	inFlight      map[nsq.MessageID]*[]byte // with its pooled buffer, if any
+	unsent        int                       // FINs in out, which nsqd still counts as in flight
+	ready         int
+	finishTimer   *time.Timer
+	touchTimer    *time.Timer // nil unless it is running
+	closing       bool
+	disconnecting bool
 }
 
 func newLink(c *conn, n *Node, limits *limits, feed *Feed) *Link {
@@ -53,13 +54,13 @@ func newLink(c *conn, n *Node, limits *limits, feed *Feed) *Link {
 		wakeup: wait.NewWakeup(), drained: make(chan struct{}),
 		out: new(bytes.Buffer), inFlight: map[nsq.MessageID]*[]byte{},
 	}
-	l.lazy = time.AfterFunc(lazyFinish, l.wakeup.Send)
+	l.finishTimer = time.AfterFunc(finishDelay, l.wakeup.Send)
 	l.SetReady(feed.Ready)
 	return l
 }
 
 // Alive reports whether the link is open and nsqd has been heard lately.
-func (l *Link) Alive(now time.Time) bool { return l.life.Err() == nil && l.grace(now) > 0 }
+func (l *Link) Alive(now time.Time) bool { return l.life.Err() == nil && l.untilTimeout(now) > 0 }
 
 // MaxHold is the longest that nsqd lets a message stay in flight.
 func (l *Link) MaxHold() time.Duration { return l.limits.maxHold }
@@ -81,7 +82,8 @@ func (l *Link) SetReady(n int) {
 	}
 }
 
-// Recycle finishes a message whose body nobody will look at again.
+// Recycle finishes a message and reuses its buffer. Nothing may read the body
+// afterwards.
 func (l *Link) Recycle(m *nsq.Message) {
 	if m.HasResponded() {
 		return
@@ -106,7 +108,7 @@ func (l *Link) OnFinish(m *nsq.Message) {
 	case 2*(len(l.inFlight)+l.unsent) > l.ready: // nsqd may soon need the room
 		l.wakeup.Send()
 	case l.unsent == 1:
-		l.lazy.Reset(lazyFinish)
+		l.finishTimer.Reset(finishDelay)
 	}
 }
 
@@ -137,18 +139,19 @@ func (l *Link) send(cmd *nsq.Command) {
 	}
 }
 
-// touch renews the timeout of what is in flight, for as long as there is any.
+// touch renews the timeout of the messages in flight, and schedules itself again
+// until there are none.
 func (l *Link) touch() {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	if len(l.inFlight) == 0 || l.life.Err() != nil {
-		l.touching = nil
+		l.touchTimer = nil
 		return
 	}
 	for id := range l.inFlight {
 		l.send(nsq.Touch(id))
 	}
-	l.touching.Reset(l.limits.messageTimeout / 4)
+	l.touchTimer.Reset(l.limits.messageTimeout / 4)
 }
 
 func (l *Link) startClose() {
@@ -160,26 +163,26 @@ func (l *Link) startClose() {
 	}
 }
 
-// hangUp closes the link once all is written. Closing alone would leave its
-// messages to wait for their timeout.
-func (l *Link) hangUp() {
+// disconnect requeues the messages in flight, and closes the link once that has
+// been written. Otherwise nsqd would redeliver them only after their timeout.
+func (l *Link) disconnect() {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	for id := range l.inFlight {
 		l.send(nsq.Requeue(id, 0))
 	}
 	clear(l.inFlight)
-	l.hangingUp = true
+	l.disconnecting = true
 	l.wakeup.Send()
 }
 
 // serve delivers messages until the connection ends, and returns why it did.
 func (l *Link) serve() error {
-	var helpers sync.WaitGroup
-	defer helpers.Wait()
-	helpers.Go(l.write)
+	var workers sync.WaitGroup
+	defer workers.Wait()
+	workers.Go(l.write)
 	if l.feed.Dropped != nil {
-		helpers.Go(l.countDrops)
+		workers.Go(l.countDrops)
 	}
 	drained := sync.OnceFunc(func() { close(l.drained) })
 	defer drained()
@@ -205,10 +208,12 @@ func (l *Link) serve() error {
 			l.mu.Lock()
 			l.send(nsq.Nop())
 			l.mu.Unlock()
-		case l.feed.Essential: // CLOSE_WAIT, and what comes after the instance's goodbye is of no use
+		case l.feed.Essential:
+			// This is CLOSE_WAIT. An essential subscription closes only after the
+			// instance has said goodbye, so a late message would be of no use.
 			drained()
 		default:
-			time.AfterFunc(straggle, drained)
+			time.AfterFunc(lateMessageWait, drained)
 		}
 	}
 }
@@ -216,11 +221,12 @@ func (l *Link) serve() error {
 func (l *Link) deliver(m *nsq.Message) {
 	m.Delegate = l
 	if m.Attempts == 1 {
-		l.fresh.Add(1)
+		l.firstDeliveries.Add(1)
 	}
 	l.mu.Lock()
 	if _, again := l.inFlight[m.ID]; again {
-		// It timed out, but we are still at it, and our FIN will count again.
+		// nsqd has redelivered a message that timed out while the receiver still has
+		// it. The receiver's FIN will apply to this delivery.
 		l.mu.Unlock()
 		return
 	}
@@ -231,8 +237,8 @@ func (l *Link) deliver(m *nsq.Message) {
 			l.wakeup.Send()
 		}
 	}
-	if l.touching == nil {
-		l.touching = time.AfterFunc(l.limits.messageTimeout/4, l.touch)
+	if l.touchTimer == nil {
+		l.touchTimer = time.AfterFunc(l.limits.messageTimeout/4, l.touch)
 	}
 	l.mu.Unlock()
 	l.feed.Receive(l, m)
@@ -249,12 +255,12 @@ func (l *Link) write() {
 		l.mu.Lock()
 		buf, l.out = l.out, buf
 		l.unsent = 0
-		last := l.hangingUp
+		last := l.disconnecting
 		l.mu.Unlock()
 		if _, err := buf.WriteTo(l.w); err != nil {
 			l.fail(err)
 		} else if last {
-			l.fail(errHungUp)
+			l.fail(errUnsubscribed)
 		}
 	}
 }

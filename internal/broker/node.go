@@ -16,10 +16,12 @@ import (
 )
 
 const (
-	// messageTimeout is how long a dead replica's messages wait for another.
+	// messageTimeout is how long nsqd waits before it redelivers the messages that
+	// a dead instance had in flight.
 	messageTimeout = 6 * time.Second
-	// minMemoryQueue is the least --mem-queue-size at which ephemeral queues,
-	// which drop what does not fit, are fit for use.
+	// minMemoryQueue is the least --mem-queue-size at which ephemeral topics and
+	// channels are usable, since they drop what does not fit in memory. Below it,
+	// durable stand-ins take their place.
 	minMemoryQueue = 1000
 
 	firstRetry, lastRetry = 25 * time.Millisecond, 800 * time.Millisecond
@@ -43,8 +45,8 @@ type Node struct {
 	// Guarded by cluster.mu.
 	listed       bool      // in nsqlookupd's last answer
 	lastSeen     time.Time // last listed or connected
-	newcomer     bool      // it was not in the first list, and has never connected
-	unregistered bool      // nsqlookupd has seen it go
+	newlyListed  bool      // it was not in the first list, and has never connected
+	unregistered bool      // nsqlookupd saw it disconnect
 }
 
 // limits are the settings of an nsqd that a client must respect.
@@ -72,8 +74,9 @@ func (l *limits) name(name string) string {
 // String returns the node's HTTP address.
 func (n *Node) String() string { return n.api.String() }
 
-// Attachment is 0 unless publishing and every subscription work on this node.
-// Otherwise it is a number that changes with each interruption.
+// Attachment is 0 unless the node is attached, which means that publishing and
+// every required subscription work on it. Otherwise it is a number that changes
+// with each interruption.
 func (n *Node) Attachment() uint64 { return n.attachment.Load() }
 
 // Connected reports whether the publishing connection is up.
@@ -86,12 +89,12 @@ func (n *Node) Err() error { return n.outage.get() }
 // Stalled reports whether the node is slow to answer.
 func (n *Node) Stalled(now time.Time) bool { return n.Lag(now) > 0 }
 
-// Lag returns how long the node has owed an answer, or 0 if that is less than
-// Stall.
+// Lag returns how long the node has left a request unanswered, or 0 if that is
+// less than Stall.
 func (n *Node) Lag(now time.Time) time.Duration {
 	p, slowUntil := n.publisher.Load(), n.slowUntil.Load()
 	if p == nil {
-		return giveUp
+		return publishTimeout
 	}
 	lag := p.overdue(now)
 	if slowUntil != nil && now.Before(*slowUntil) {
@@ -111,21 +114,23 @@ func (n *Node) run() {
 			failures = 0
 			n.cluster.update(func() {
 				n.publisher.Store(p)
-				n.newcomer = false
+				n.newlyListed = false
 			})
-			n.cluster.running.Go(func() { p.supervise(p.life) })
+			n.cluster.running.Go(func() { p.enforceTimeout(p.life) })
 			err = p.listen()
 			n.cluster.update(func() { n.publisher.Store(nil) })
 			if errors.Is(err, errRefused) {
 				continue // one publish was refused, but the node is fine
 			}
 		}
-		n.failed(err)
+		n.reportFailure(err)
 		wait.Sleep(n.ctx, wait.Backoff(firstRetry, lastRetry, failures), nil)
 	}
 }
 
-func (n *Node) failed(err error) {
+// reportFailure records why the node is unusable. The first failure also
+// triggers a poll of nsqlookupd, which may know that the node has stopped.
+func (n *Node) reportFailure(err error) {
 	if n.ctx.Err() != nil {
 		return
 	}
@@ -154,7 +159,8 @@ func (n *Node) connect() (*publisher, error) {
 		err, net.JoinHostPort(n.api.host, strconv.Itoa(n.tcpPort)))
 }
 
-// fetchLimits asks over HTTP, since the TCP protocol does not tell.
+// fetchLimits reads the node's settings over HTTP, since the TCP protocol does
+// not report them.
 func (n *Node) fetchLimits() (*limits, error) {
 	var err error
 	setting := func(name string) (value int64) {

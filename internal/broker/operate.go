@@ -22,11 +22,11 @@ type Tap struct {
 func (n *Node) Tap(feed Feed) (*Tap, error) {
 	p := n.publisher.Load()
 	if p == nil {
-		return nil, n.blame(errDown)
+		return nil, n.wrapError(errDown)
 	}
 	c, err := n.dial(n.ctx, p.limits, slowHeartbeat, nsq.Subscribe(p.limits.name(feed.Topic), p.limits.name(feed.Channel)))
 	if err != nil {
-		return nil, n.blame(err)
+		return nil, n.wrapError(err)
 	}
 	t := &Tap{Link: newLink(c, n, p.limits, &feed), served: make(chan struct{})}
 	n.cluster.running.Go(func() {
@@ -37,7 +37,7 @@ func (n *Node) Tap(feed Feed) (*Tap, error) {
 }
 
 // Err returns why the connection has ended, or nil.
-func (t *Tap) Err() error { return t.Node.blame(context.Cause(t.life)) }
+func (t *Tap) Err() error { return t.Node.wrapError(context.Cause(t.life)) }
 
 // Close requeues what is still in flight, and disconnects.
 func (t *Tap) Close() {
@@ -46,14 +46,15 @@ func (t *Tap) Close() {
 	l := wait.On(ctx)
 	t.startClose()
 	_ = l.For(t.drained) // past the limit, nsqd's timeout recovers the messages
-	t.hangUp()
+	t.disconnect()
 	_ = l.For(t.served)
-	t.fail(errHungUp)
+	t.fail(errUnsubscribed)
 	t.Node.removeStandIns(l, t.Link)
 }
 
 // Registered returns the channels of each wanted topic as nsqlookupd has them.
-// It remembers those of nodes that are gone, and gives them to new ones.
+// nsqlookupd remembers the channels of nodes that are gone, and new nodes copy
+// them from it.
 func (c *Cluster) Registered(ctx context.Context, wanted func(topic string) bool) (map[string][]string, error) {
 	registered := map[string][]string{}
 	var errs []error

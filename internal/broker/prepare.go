@@ -27,7 +27,7 @@ func (n *Node) Prepare(l wait.Limit, topic string, generation int, channels ...s
 	}
 	ctx, cancel := l.Within(httpTimeout)
 	defer cancel()
-	return n.cluster.spread(ctx, n, topic, generation, channels)[n]
+	return n.cluster.syncChannels(ctx, n, topic, generation, channels)[n]
 }
 
 // Create makes a topic, with its durable channels, on every responsive node.
@@ -36,9 +36,9 @@ func (c *Cluster) Create(l wait.Limit, topic string) error {
 	ctx, cancel := l.Within(httpTimeout)
 	defer cancel()
 	failure := errDown
-	for n, err := range c.spread(ctx, nil, topic, -1, nil) {
+	for n, err := range c.syncChannels(ctx, nil, topic, -1, nil) {
 		if err == nil {
-			err = n.blame(n.api.change(ctx, "create", topic, ""))
+			err = n.wrapError(n.api.change(ctx, "create", topic, ""))
 		}
 		if failure != nil {
 			failure = err
@@ -47,16 +47,18 @@ func (c *Cluster) Create(l wait.Limit, topic string) error {
 	return failure
 }
 
-// spread gives each responsive node, and needed in any case, the durable
-// channels that the topic has anywhere. It returns each node's result.
-func (c *Cluster) spread(ctx context.Context, needed *Node, topic string, generation int, channels []string) map[*Node]error {
+// syncChannels creates the given channels, and the durable channels that the
+// topic has anywhere, on each responsive node and on required even if that is
+// stalled. It returns each node's result.
+func (c *Cluster) syncChannels(ctx context.Context, required *Node, topic string, generation int, channels []string) map[*Node]error {
 	now := time.Now()
-	nodes := slices.DeleteFunc(slices.Clone(c.Nodes()), func(n *Node) bool { return n != needed && n.Stalled(now) })
+	nodes := slices.DeleteFunc(slices.Clone(c.Nodes()), func(n *Node) bool { return n != required && n.Stalled(now) })
 	publishers := make([]*publisher, len(nodes))
 	has := make([][]string, len(nodes)+1)
 	errs := make([]error, len(nodes))
 
-	// One frozen server must leave time for the others.
+	// Asking gets half of the time, so that one frozen server leaves enough to
+	// create the channels on the others.
 	survey, cancel := context.WithTimeout(ctx, httpTimeout/2)
 	defer cancel()
 	var asking sync.WaitGroup
@@ -81,7 +83,7 @@ func (c *Cluster) spread(ctx context.Context, needed *Node, topic string, genera
 		err := errs[i]
 		for _, channel := range wanted {
 			if err == nil && !slices.Contains(has[i], channel) {
-				err = n.blame(errors.Join(n.api.change(ctx, "create", topic, ""), n.api.change(ctx, "create", topic, channel)))
+				err = n.wrapError(errors.Join(n.api.change(ctx, "create", topic, ""), n.api.change(ctx, "create", topic, channel)))
 			}
 		}
 		// A survey that the caller cut short may have missed a channel.

@@ -17,8 +17,9 @@ const (
 	// Stall is how long a publish may go unanswered before other nodes are
 	// preferred.
 	Stall = 100 * time.Millisecond
-	// giveUp is how long before its connection is closed and it is sent again.
-	giveUp = 4 * time.Second
+	// publishTimeout is how long a publish may go unanswered before its connection
+	// is closed, which fails the publish so that its sender can repeat it.
+	publishTimeout = 4 * time.Second
 	// maxUnwritten bounds what Post may leave waiting for a stuck socket.
 	maxUnwritten = 16 << 20
 )
@@ -34,15 +35,15 @@ type publisher struct {
 	*conn
 	node   *Node
 	limits *limits
-	// waitingSince is when an answer last came or fell due, as a duration
-	// since born. It is 0 while none is due.
+	// waitingSince is when the wait for nsqd's next answer began, as a duration
+	// since opened. It is 0 while no publish is pending.
 	waitingSince atomic.Int64
 
 	mu         sync.Mutex
 	out, spare *outgoing
 	writing    bool
 	written    sync.Cond // on mu: writing has become false
-	due        []command
+	pending    []command
 	err        error
 }
 
@@ -58,7 +59,7 @@ type command struct {
 	receipt *receipt // nil if nobody waits
 }
 
-// A receipt follows the messages of one Publish.
+// A receipt collects nsqd's answers to the messages of one Publish.
 type receipt struct {
 	left atomic.Int32
 	err  error
@@ -99,7 +100,7 @@ func (n *Node) enqueue(topic string, messages []Message, r *receipt) (p *publish
 		return nil, false, errDown
 	}
 	for _, m := range messages {
-		// nsqd would answer by closing the connection, on everybody's messages.
+		// nsqd would close the connection, and so fail every other pending publish.
 		if len(m.Body) > p.limits.maxMessage {
 			return nil, false, fmt.Errorf("%w: %d bytes, and --max-msg-size is %d", ErrTooLarge, len(m.Body), p.limits.maxMessage)
 		}
@@ -114,8 +115,8 @@ func (n *Node) enqueue(topic string, messages []Message, r *receipt) (p *publish
 	if p.err != nil || r == nil && p.out.size > maxUnwritten {
 		return nil, false, errDown
 	}
-	if len(p.due) == 0 {
-		p.waitingSince.Store(int64(time.Since(p.born)))
+	if len(p.pending) == 0 {
+		p.waitingSince.Store(int64(time.Since(p.opened)))
 	}
 	for _, m := range messages {
 		if m.Delay > 0 {
@@ -125,7 +126,7 @@ func (n *Node) enqueue(topic string, messages []Message, r *receipt) (p *publish
 		} else {
 			put(p.out, nsq.Publish(name, m.Body))
 		}
-		p.due = append(p.due, command{topic, r})
+		p.pending = append(p.pending, command{topic, r})
 	}
 	return p, p.claimFlush(), nil
 }
@@ -138,6 +139,8 @@ func (p *publisher) claimFlush() bool {
 	return idle
 }
 
+// flush writes the queued commands until none is left. It releases mu during
+// each write, so that other goroutines can queue more.
 func (p *publisher) flush() {
 	p.mu.Lock()
 	defer p.mu.Unlock()
@@ -184,17 +187,17 @@ func (p *publisher) nop() {
 // accepted handles nsqd's OK, which answers the oldest pending publish.
 func (p *publisher) accepted() {
 	p.mu.Lock()
-	if len(p.due) == 0 {
+	if len(p.pending) == 0 {
 		p.mu.Unlock()
 		return
 	}
-	c := p.due[0]
-	if len(p.due) == 1 {
-		p.due = p.due[:0]
+	c := p.pending[0]
+	if len(p.pending) == 1 {
+		p.pending = p.pending[:0]
 		p.waitingSince.Store(0)
 	} else {
-		p.due = p.due[1:]
-		p.waitingSince.Store(p.heard.Load())
+		p.pending = p.pending[1:]
+		p.waitingSince.Store(p.lastFrame.Load())
 	}
 	p.mu.Unlock()
 
@@ -213,8 +216,8 @@ func (p *publisher) abort(err, first error) error {
 	for p.err = err; p.writing; {
 		p.written.Wait()
 	}
-	failed := p.due
-	p.due = nil
+	failed := p.pending
+	p.pending = nil
 	p.mu.Unlock()
 
 	if len(failed) > 0 && IsFinal(first) && p.node.refusals.set(failed[0].topic, first) {
@@ -234,19 +237,21 @@ func (p *publisher) abort(err, first error) error {
 	return err
 }
 
-// overdue returns how long nsqd has owed us an answer.
+// overdue returns how long the publisher has been waiting for nsqd's next
+// answer.
 func (p *publisher) overdue(now time.Time) time.Duration {
 	if since := p.waitingSince.Load(); since != 0 {
-		return now.Sub(p.born) - time.Duration(since)
+		return now.Sub(p.opened) - time.Duration(since)
 	}
 	return 0
 }
 
-// supervise ends a connection on which publishes go unanswered.
-func (p *publisher) supervise(ctx context.Context) {
-	for wait.Sleep(ctx, giveUp/4, nil) {
-		if p.overdue(time.Now()) > giveUp {
-			p.fail(fmt.Errorf("no answer to a publish for %v", giveUp))
+// enforceTimeout closes the connection when a publish has gone unanswered for
+// publishTimeout.
+func (p *publisher) enforceTimeout(ctx context.Context) {
+	for wait.Sleep(ctx, publishTimeout/4, nil) {
+		if p.overdue(time.Now()) > publishTimeout {
+			p.fail(fmt.Errorf("no answer to a publish for %v", publishTimeout))
 		}
 	}
 }

@@ -19,10 +19,11 @@ const ReapInterval = 10 * time.Second
 type Reaper struct {
 	Cluster *Cluster
 
-	idle map[leftover]bool // as of the last round
+	idle map[orphan]bool // as of the last round
 }
 
-type leftover struct {
+// An orphan is a transient topic or channel to which no client is connected.
+type orphan struct {
 	node           *Node // nil for nsqlookupd
 	topic, channel string
 }
@@ -31,9 +32,9 @@ type leftover struct {
 func (r *Reaper) Reap(ctx context.Context) {
 	c := r.Cluster
 	before := r.idle
-	r.idle = map[leftover]bool{}
+	r.idle = map[orphan]bool{}
 	exists := map[string]bool{}
-	due := func(l leftover) bool {
+	stillIdle := func(l orphan) bool {
 		r.idle[l] = true
 		return before[l]
 	}
@@ -45,7 +46,7 @@ func (r *Reaper) Reap(ctx context.Context) {
 		topics, _ := n.Topics(ctx)
 		for _, topic := range topics {
 			if names.IsTransient(topic.Name) && !inUse(topic.Channels) {
-				if due(leftover{n, topic.Name, ""}) {
+				if stillIdle(orphan{n, topic.Name, ""}) {
 					_ = n.api.change(ctx, "delete", topic.Name, "")
 				}
 				continue
@@ -54,7 +55,7 @@ func (r *Reaper) Reap(ctx context.Context) {
 			for _, channel := range topic.Channels {
 				if channel.Clients > 0 {
 					exists[topic.Name+" "+channel.Name] = true
-				} else if names.IsTransient(channel.Name) && due(leftover{n, topic.Name, channel.Name}) {
+				} else if names.IsTransient(channel.Name) && stillIdle(orphan{n, topic.Name, channel.Name}) {
 					_ = n.api.change(ctx, "delete", topic.Name, channel.Name)
 				}
 			}
@@ -68,7 +69,7 @@ func (r *Reaper) Reap(ctx context.Context) {
 		registered, _ := get[struct{ Topics []string }](ctx, l.api, "/topics", nil)
 		for _, topic := range registered.Topics {
 			if names.IsTransient(topic) && !exists[topic] {
-				if due(leftover{nil, topic, ""}) {
+				if stillIdle(orphan{nil, topic, ""}) {
 					_ = l.change(ctx, "delete", topic, "")
 				}
 				continue
@@ -77,7 +78,7 @@ func (r *Reaper) Reap(ctx context.Context) {
 				continue // its one channel goes with it
 			}
 			for _, channel := range c.registeredChannels(ctx, topic) {
-				if names.IsTransient(channel) && !exists[topic+" "+channel] && due(leftover{nil, topic, channel}) {
+				if names.IsTransient(channel) && !exists[topic+" "+channel] && stillIdle(orphan{nil, topic, channel}) {
 					_ = l.change(ctx, "delete", topic, channel)
 				}
 			}

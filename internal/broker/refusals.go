@@ -9,8 +9,8 @@ import (
 	"github.com/colonymq/colony/internal/names"
 )
 
-// refusalPause is how long publishes to a refused topic fail without a try.
-// Each try costs the connection, and everybody's messages on it.
+// refusalPause is how long publishes to a refused topic fail without being sent.
+// nsqd closes the connection at each refusal, which fails every pending publish.
 const refusalPause = time.Second
 
 // refusals are the topics to which a node has refused to let us publish.
@@ -26,15 +26,18 @@ type refusedTopic struct {
 	at  time.Time
 }
 
-// class treats all inboxes as one topic, as a permission does.
-func class(topic string) string {
+// permissionKey returns the key under which a topic's refusal is recorded. All
+// inboxes share one, because one permission covers them all.
+func permissionKey(topic string) string {
 	if names.IsInbox(topic) {
 		return "inbox*" // no topic has this name
 	}
 	return topic
 }
 
-// set records nsqd's latest word on a topic, and reports whether that is news.
+// set records nsqd's latest answer to a publish, where nil means that it was
+// accepted. It reports whether the topic has changed between refused and
+// allowed.
 func (r *refusals) set(topic string, err error) bool {
 	if err == nil && r.count.Load() == 0 {
 		return false
@@ -43,11 +46,11 @@ func (r *refusals) set(topic string, err error) bool {
 	defer r.mu.Unlock()
 	before := len(r.byTopic)
 	if err == nil {
-		delete(r.byTopic, class(topic))
+		delete(r.byTopic, permissionKey(topic))
 	} else if r.byTopic == nil {
-		r.byTopic = map[string]refusedTopic{class(topic): {err, time.Now()}}
+		r.byTopic = map[string]refusedTopic{permissionKey(topic): {err, time.Now()}}
 	} else {
-		r.byTopic[class(topic)] = refusedTopic{err, time.Now()}
+		r.byTopic[permissionKey(topic)] = refusedTopic{err, time.Now()}
 	}
 	r.count.Store(int32(len(r.byTopic)))
 	return len(r.byTopic) != before
@@ -59,7 +62,7 @@ func (r *refusals) get(topic string) refusedTopic {
 	}
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	return r.byTopic[class(topic)]
+	return r.byTopic[permissionKey(topic)]
 }
 
 // Refusal returns nsqd's reason if it refused the last publish to a topic.

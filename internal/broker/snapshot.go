@@ -36,9 +36,9 @@ func (c *Cluster) snapshot(now time.Time) Snapshot {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	nodes := c.Nodes()
-	snapshot := Snapshot{Nodes: make([]NodeStatus, len(nodes)), ListedAt: c.lookedUp}
+	snapshot := Snapshot{Nodes: make([]NodeStatus, len(nodes)), ListedAt: c.listedAt}
 	for i, n := range nodes {
-		status := NodeStatus{Node: n, Stopped: n.stopped(now), JustListed: n.newcomer && n.Err() == nil}
+		status := NodeStatus{Node: n, Stopped: n.stopped(now), JustListed: n.newlyListed && n.Err() == nil}
 		if p := n.publisher.Load(); p != nil {
 			status.Started = p.limits.started
 		}

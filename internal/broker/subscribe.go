@@ -18,7 +18,8 @@ type Feed struct {
 	Ready int
 	// Heartbeat is nsqd's heartbeat interval; 0 is a slow one.
 	Heartbeat time.Duration
-	// Essential means that a node is of no use without this subscription.
+	// Essential means that a node is not attached until this subscription works on
+	// it, even if nsqd refuses the subscription.
 	Essential bool
 	// Receive gets each message on its link's goroutine, and must not block.
 	// The message stays in flight, and is touched, until Finish or Requeue.
@@ -37,15 +38,15 @@ type Subscription struct {
 	running sync.WaitGroup
 
 	// Guarded by cluster.mu.
-	ties     map[*Node]*tie
-	counts   bool // a node is attached only while this subscription is live on it
+	states   map[*Node]*linkState
+	required bool // a node is attached only while this subscription is live on it
 	draining bool
 }
 
-// A tie is the state of a subscription on one node.
-type tie struct {
+// A linkState is the state of a subscription on one node.
+type linkState struct {
 	link *Link // nil while down
-	err  error // why
+	err  error // why the link is down
 }
 
 // Subscribe starts to subscribe on every node, present and future.
@@ -53,7 +54,7 @@ func (c *Cluster) Subscribe(feed Feed) *Subscription {
 	if feed.Heartbeat == 0 {
 		feed.Heartbeat = slowHeartbeat
 	}
-	s := &Subscription{cluster: c, feed: feed, ties: map[*Node]*tie{}, counts: feed.Essential}
+	s := &Subscription{cluster: c, feed: feed, states: map[*Node]*linkState{}, required: feed.Essential}
 	s.ctx, s.stop = context.WithCancel(c.ctx)
 	c.update(func() {
 		if c.ctx.Err() != nil {
@@ -77,7 +78,7 @@ func (s *Subscription) Await(l wait.Limit) error {
 		c.mu.Lock()
 		defer c.mu.Unlock()
 		live, pending := false, false
-		for n, t := range s.ties {
+		for n, t := range s.states {
 			live = live || t.link != nil
 			pending = pending || t.link == nil && t.err == nil && n.Attachment() != 0
 			if t.err != nil && !IsFinal(cause) {
@@ -94,7 +95,7 @@ func (s *Subscription) Await(l wait.Limit) error {
 	case IsFinal(cause):
 		return cause
 	}
-	c.update(func() { s.counts = !s.draining })
+	c.update(func() { s.required = !s.draining })
 	return nil
 }
 
@@ -102,8 +103,8 @@ func (s *Subscription) Await(l wait.Limit) error {
 func (s *Subscription) Links() map[*Node]*Link {
 	s.cluster.mu.Lock()
 	defer s.cluster.mu.Unlock()
-	links := make(map[*Node]*Link, len(s.ties))
-	for n, t := range s.ties {
+	links := make(map[*Node]*Link, len(s.states))
+	for n, t := range s.states {
 		if t.link != nil {
 			links[n] = t.link
 		}
@@ -111,11 +112,11 @@ func (s *Subscription) Links() map[*Node]*Link {
 	return links
 }
 
-// Err returns nsqd's reason if it has come to refuse the subscription.
+// Err returns nsqd's reason if any node currently refuses the subscription.
 func (s *Subscription) Err() error {
 	s.cluster.mu.Lock()
 	defer s.cluster.mu.Unlock()
-	for n, t := range s.ties {
+	for n, t := range s.states {
 		if IsFinal(t.err) {
 			return fmt.Errorf("nsqd %s: %w", n, t.err)
 		}
@@ -130,8 +131,8 @@ func (s *Subscription) CatchUp(ctx context.Context) {
 	for _, link := range s.Links() {
 		links.Go(func() {
 			first, err := link.stats(ctx)
-			goal := int(link.fresh.Load()) + first.Depth + first.InFlight
-			for now := first; err == nil && now.Depth > 0 && int(link.fresh.Load()) < goal; now, err = link.stats(ctx) {
+			goal := int(link.firstDeliveries.Load()) + first.Depth + first.InFlight
+			for now := first; err == nil && now.Depth > 0 && int(link.firstDeliveries.Load()) < goal; now, err = link.stats(ctx) {
 				wait.Sleep(ctx, 50*time.Millisecond, nil)
 			}
 		})
@@ -142,13 +143,13 @@ func (s *Subscription) CatchUp(ctx context.Context) {
 // Drain asks for no more messages, and waits until nsqd has agreed. Those in
 // flight can still be finished.
 func (s *Subscription) Drain(l wait.Limit) {
-	s.cluster.update(func() { s.draining, s.counts = true, false })
+	s.cluster.update(func() { s.draining, s.required = true, false })
 	links := s.Links()
 	for _, link := range links {
 		link.startClose()
 	}
 	for _, link := range links {
-		_ = l.For(link.drained) // past the limit, nsqd's timeout recovers what was on its way
+		_ = l.For(link.drained) // if the limit ends the wait, nsqd redelivers after its timeout
 	}
 }
 
@@ -157,7 +158,7 @@ func (s *Subscription) Close(l wait.Limit) {
 	s.Drain(l)
 	links := s.Links()
 	for _, link := range links {
-		link.hangUp()
+		link.disconnect()
 	}
 	for _, link := range links {
 		_ = l.For(link.life.Done())
@@ -170,56 +171,59 @@ func (s *Subscription) Close(l wait.Limit) {
 	}
 }
 
-// holdsBack reports whether the node cannot count as attached. A refusal does
-// not cost the instance its other subscriptions.
-func (s *Subscription) holdsBack(n *Node) bool {
-	t := s.ties[n]
-	return s.counts && t.link == nil && (s.feed.Essential || !IsFinal(t.err))
+// blocksAttachment reports whether this subscription keeps a node from being
+// attached. One that nsqd refuses does not, unless it is essential, so that the
+// instance can still use the node for its other subscriptions.
+func (s *Subscription) blocksAttachment(n *Node) bool {
+	t := s.states[n]
+	return s.required && t.link == nil && (s.feed.Essential || !IsFinal(t.err))
 }
 
-// start begins to follow a node. The caller holds cluster.mu.
+// start runs maintainLink for a node in the background. The caller holds
+// cluster.mu.
 func (s *Subscription) start(n *Node) {
-	t := new(tie)
-	s.ties[n] = t
+	t := new(linkState)
+	s.states[n] = t
 	s.running.Add(1)
 	s.cluster.running.Go(func() {
 		defer s.running.Done()
 		ctx, cancel := context.WithCancel(s.ctx)
 		defer cancel()
 		defer context.AfterFunc(n.ctx, cancel)()
-		s.follow(ctx, n, t)
+		s.maintainLink(ctx, n, t)
 	})
 }
 
-// follow keeps the link to one node up.
-func (s *Subscription) follow(ctx context.Context, n *Node, t *tie) {
+// maintainLink subscribes on one node, and does so again whenever the link
+// breaks.
+func (s *Subscription) maintainLink(ctx context.Context, n *Node, t *linkState) {
 	c := s.cluster
 	refused := outage{log: c.config.Logger, attrs: []any{"address", n.String(), "topic", s.feed.Topic}, what: "a subscription"}
 	for failures := 0; ; failures++ {
-		// While the node is down, only its own goroutine keeps knocking.
+		// While the node is down, only Node.run tries to reconnect. Wait for that.
 		var p *publisher
 		if c.Changed.Until(wait.On(ctx), func() bool { p = n.publisher.Load(); return p != nil }) != nil {
 			return
 		}
 		link, err := s.open(ctx, n, p.limits)
-		var counts, draining bool
+		var required, draining bool
 		if err == nil {
 			c.update(func() { t.link, t.err, draining = link, nil, s.draining })
 			if draining {
-				link.hangUp()
+				link.disconnect()
 			}
 			refused.set(nil)
 			failures, err = 0, link.serve()
 		}
 
-		c.update(func() { t.link, t.err, counts, draining = nil, err, s.counts, s.draining })
+		c.update(func() { t.link, t.err, required, draining = nil, err, s.required, s.draining })
 		switch {
 		case draining || ctx.Err() != nil:
 			return
-		case counts && IsFinal(err) && !s.feed.Essential:
+		case required && IsFinal(err) && !s.feed.Essential:
 			refused.set(err)
-		case counts:
-			n.failed(fmt.Errorf("subscription to %s: %w", s.feed.Topic, err))
+		case required:
+			n.reportFailure(fmt.Errorf("subscription to %s: %w", s.feed.Topic, err))
 		}
 		// The pause also lets nsqd finish deleting an ephemeral channel.
 		if !wait.Sleep(ctx, wait.Backoff(firstRetry, lastRetry, failures), nil) {

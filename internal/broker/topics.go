@@ -61,12 +61,12 @@ func (n *Node) stats(ctx context.Context, topic, channel string) ([]TopicStats, 
 		"format": {"json"}, "topic": {topic}, "channel": {channel},
 		"include_clients": {"false"}, "include_mem": {"false"},
 	})
-	return stats.Topics, n.blame(err)
+	return stats.Topics, n.wrapError(err)
 }
 
-// blame names the node in the error of an HTTP request, and marks it as
-// stalled if the request timed out.
-func (n *Node) blame(err error) error {
+// wrapError adds the node's address to the error of a request, and marks the
+// node as stalled if the request timed out.
+func (n *Node) wrapError(err error) error {
 	if err == nil {
 		return nil
 	}
@@ -83,7 +83,7 @@ func (c *Cluster) Delete(ctx context.Context, topic, channel string) error {
 	var errs []error
 	for _, n := range c.Nodes() {
 		if n.Connected() {
-			errs = append(errs, n.blame(n.api.change(ctx, "delete", topic, channel)))
+			errs = append(errs, n.wrapError(n.api.change(ctx, "delete", topic, channel)))
 		}
 	}
 	return errors.Join(append(errs, c.unregister(ctx, topic, channel))...)
