@@ -14,16 +14,18 @@ type clock struct {
 
 func newClock(start time.Time) clock { return clock{start: start, offset: start.UnixNano()} }
 
-// local returns this process's time. It alone may be called without a lock.
+// local returns the time since the clock was made, which the package calls local
+// time. It is the only method that may be called without the Store's lock.
 func (c *clock) local() int64 { return int64(time.Since(c.start)) }
 
-// tick returns a shared time later than any before. It is even: the odd time
-// after a claim's is kept for the value that fills it.
+// tick returns a shared time later than any before. The result is even, because
+// the odd time after a claim's stamp is reserved for the value that it loads.
 func (c *clock) tick(local int64) int64 {
 	c.last = (max(c.last, local+c.offset) + 2) &^ 1
 	return c.last
 }
 
+// observe moves the clock forward to a peer's time, if that is later.
 func (c *clock) observe(shared, local int64) {
 	c.last, c.offset = max(c.last, shared), max(c.offset, shared-local)
 }

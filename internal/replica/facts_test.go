@@ -49,7 +49,7 @@ func TestWriteDoesNotWaitForAnUnheardPeerThatSaidGoodbye(t *testing.T) {
 	s.config.Roster = fakeRoster{func() {}}
 	s.sub.Store(s.config.Cluster.Subscribe(broker.Feed{}))
 	s.peer(peerToken).expires = int64(time.Hour)
-	ours := &beat{seq: 1}
+	ours := &heartbeat{seq: 1}
 
 	s.noteDepartures(s.readFacts().departed)
 	assert.False(t, s.confirmed(ours, 0))

@@ -7,81 +7,89 @@ import (
 	"time"
 
 	"github.com/colonymq/colony/internal/broker"
-	"github.com/colonymq/colony/internal/roster"
 	"github.com/colonymq/colony/internal/wait"
 	"github.com/colonymq/colony/internal/wire"
 )
 
-// checkClaimant is how often a waiter looks whether the loading replica lives.
-const checkClaimant = 100 * time.Millisecond
+// claimPollInterval is how often a caller that waits for another replica's load
+// checks whether that replica still holds a lease.
+const claimPollInterval = 100 * time.Millisecond
+
+// outageWait is how long the cache must have been unavailable before Fetch stops
+// waiting for it.
+const outageWait = 3 * time.Second
 
 // A Loader produces the value of a missing key.
 type Loader func(context.Context) ([]byte, error)
 
-// A claim is a write that says "I am loading this key". Like any write it goes
-// to all replicas and the latest wins, so they agree on one loader. The value
-// is then written with the very next stamp: any Set or Delete in between wins.
+// A claim is a write which says that its writer is loading the key. Like any
+// write it goes to all replicas and the latest wins, so they agree on one
+// loader. The loaded value is written with the stamp right after the claim's, so
+// any Set or Delete made during the load wins over it.
 type claim struct {
-	over   chan struct{} // closed when another entry takes its place
-	flight *flight       // nil for another replica's claim
+	replaced chan struct{} // closed when another entry takes its place
+	load     *load         // nil for another replica's claim
 }
 
-// A flight is a load on this replica, shared by all who ask here meanwhile.
-type flight struct {
+// A load is one run of a Loader on this replica. All local callers that ask for
+// the key meanwhile share its result.
+type load struct {
 	done  chan struct{}
-	ran   bool // false if another write beat the claim
+	ran   bool // false if the claim lost to another write, or its session ended
 	value []byte
 	err   error
 }
 
 // Fetch returns the value of a key, which the caller must not change, and
-// whether this call loaded it. Once the cache has been unavailable for a lease,
-// it just loads.
-func (s *Store) Fetch(ctx context.Context, key wire.Key, ttl time.Duration, load Loader) (value []byte, loaded bool, err error) {
+// whether this call loaded it. Once the cache has been unavailable for
+// outageWait, Fetch runs the loader and stores nothing.
+func (s *Store) Fetch(ctx context.Context, key wire.Key, ttl time.Duration, loader Loader) (value []byte, loaded bool, err error) {
 	if value, ok := s.Peek(key); ok {
 		return value, false, nil
 	}
-	l := s.config.Timeout.Limit(ctx, time.Now())
+	limit := s.config.Timeout.Limit(ctx, time.Now())
 	s.Start()
-	for l.Err() == nil {
-		// In a long outage only the first callers wait.
-		short, cancel := l.Within(roster.Lease - time.Duration(s.clock.local()-s.lastServed.Load()))
+	for limit.Err() == nil {
+		// The wait counts from the start of the outage, so later callers do not
+		// wait.
+		short, cancel := limit.Within(outageWait - time.Duration(s.clock.local()-s.lastServed.Load()))
 		ss, err := s.await(wait.On(short))
 		cancel()
 		switch {
-		case err != nil && (l.Err() != nil || errors.Is(err, broker.ErrClosed)):
+		case err != nil && (limit.Err() != nil || errors.Is(err, broker.ErrClosed)):
 			return nil, false, err
 		case err != nil:
-			value, err = load(ctx)
+			value, err = loader(ctx)
 			return value, true, err
 		}
 		if err := s.checkSize(&wire.Entry{Key: key}); err != nil {
 			return nil, false, err
 		}
 
-		e, mine := s.lookOrClaim(ctx, ss, key, ttl, load)
+		e, mine := s.lookOrClaim(ctx, ss, key, ttl, loader)
 		switch {
 		case e == nil:
 		case e.claim == nil:
 			return e.value, false, nil
-		case e.claim.flight == nil:
-			wait.Sleep(ctx, checkClaimant, e.claim.over)
+		case e.claim.load == nil:
+			wait.Sleep(ctx, claimPollInterval, e.claim.replaced)
 		default:
-			f := e.claim.flight
-			if err := l.For(f.done); err != nil {
+			l := e.claim.load
+			if err := limit.For(l.done); err != nil {
 				return nil, false, err
 			}
-			if f.ran {
-				return f.value, mine, f.err
+			if l.ran {
+				return l.value, mine, l.err
 			}
 		}
 	}
-	return nil, false, l.Err()
+	return nil, false, limit.Err()
 }
 
-// lookOrClaim returns the key's value or a live claim to it, which is a new one
-// of our own if there was neither. It returns nil if the lease has ended.
-func (s *Store) lookOrClaim(ctx context.Context, ss *session, key wire.Key, ttl time.Duration, load Loader) (found *entry, mine bool) {
+// lookOrClaim returns the key's value, or the claim of a replica that is still
+// loading it. If there is neither, it claims the key, starts the load and sets
+// mine. It returns nil if the lease has ended.
+func (s *Store) lookOrClaim(ctx context.Context, ss *session, key wire.Key, ttl time.Duration, loader Loader) (found *entry, mine bool) {
 	allowed := s.config.Timeout.Duration
 	if deadline, ok := ctx.Deadline(); ok {
 		allowed = max(allowed, time.Until(deadline))
@@ -95,15 +103,15 @@ func (s *Store) lookOrClaim(ctx context.Context, ss *session, key wire.Key, ttl 
 	}
 	if e, ok := ss.table.entries.GetIfPresent(key); ok && !e.expired(now) {
 		p := s.peers[e.stamp.Token]
-		if e.state == wire.Present || e.claim != nil && (e.claim.flight != nil || p != nil && p.holdsLease(now) && p.session < e.stamp.Time) {
+		if e.state == wire.Present || e.claim != nil && (e.claim.load != nil || p != nil && p.holdsLease(now) && p.session < e.stamp.Time) {
 			return &e, false
 		}
 	}
 
-	f, stamp := &flight{done: make(chan struct{})}, wire.Stamp{Time: s.clock.tick(now), Token: s.config.Token}
-	claimed := s.enqueue(ss, &wire.Entry{Key: key, Stamp: stamp, State: wire.Claimed, Expires: expiry(stamp.Time, allowed)}, f)
+	l, stamp := &load{done: make(chan struct{})}, wire.Stamp{Time: s.clock.tick(now), Token: s.config.Token}
+	claimed := s.enqueue(ss, &wire.Entry{Key: key, Stamp: stamp, State: wire.Claimed, Expires: expiry(stamp.Time, allowed)}, l)
 	s.loads.Go(func() {
-		defer close(f.done)
+		defer close(l.done)
 		<-claimed.done
 		if e, ok := ss.table.entries.GetIfPresent(key); !claimed.complete || !ok || e.stamp != stamp {
 			return
@@ -111,27 +119,28 @@ func (s *Store) lookOrClaim(ctx context.Context, ss *session, key wire.Key, ttl 
 		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), allowed)
 		defer cancel()
 		defer context.AfterFunc(s.ctx, cancel)()
-		defer s.fill(ss, wire.Entry{Key: key, Stamp: stamp}, ttl, f)
-		f.ran, f.err = true, errors.New("the load's goroutine exited") // stands if it calls runtime.Goexit
-		f.value, f.err = load(ctx)
+		defer s.fill(ss, wire.Entry{Key: key, Stamp: stamp}, ttl, l)
+		l.ran, l.err = true, errors.New("the load's goroutine exited") // remains if the loader calls runtime.Goexit
+		l.value, l.err = loader(ctx)
 	})
-	return &entry{claim: &claim{flight: f}}, true
+	return &entry{claim: &claim{load: l}}, true
 }
 
-// fill replaces a claim with the result of its load, or with nothing if that
-// failed. In a later session it does not: writes may have been missed since.
-func (s *Store) fill(ss *session, e wire.Entry, ttl time.Duration, f *flight) {
+// fill replaces a claim with the result of its load, or with a deletion if the
+// load failed. If the session has ended it stores nothing, because the replica
+// may have missed a write to the key.
+func (s *Store) fill(ss *session, e wire.Entry, ttl time.Duration, l *load) {
 	e.Stamp.Time++
-	e.Value = f.value
-	if f.err == nil {
-		f.err = s.checkSize(&e)
+	e.Value = l.value
+	if l.err == nil {
+		l.err = s.checkSize(&e)
 	}
-	if f.err == nil {
+	if l.err == nil {
 		e.Value = bytes.Clone(e.Value)
 	} else {
 		e.Value, e.State = nil, wire.Deleted
 	}
-	f.value = e.Value
+	l.value = e.Value
 
 	s.mu.Lock()
 	if s.session.Load() != ss {

@@ -10,28 +10,29 @@ import (
 
 // A peer is what this replica knows of another.
 type peer struct {
-	expires int64 // the local time by which any lease of its has ended
-	gone    bool
+	expires int64 // the local time by which any lease that it holds has ended
+	saidBye bool  // it has given up its lease for good
 
-	// The rest is forgotten when our session ends.
+	// The other fields are reset when this replica begins a session.
 
-	via      *broker.Node // through which it was last heard
-	session  int64
-	synced   bool
-	departed bool            // it has said goodbye to the roster; looked up only while next is 0
-	first    uint64          // the Seq of the first beat that we heard
-	next     uint64          // the Seq that is due; 0 until it has been heard
-	early    map[uint64]bool // the beats that overtook it
-	barrier  uint64          // if not 0, our beat that must return before we acknowledge
-	acked    wire.Frame      // its latest acknowledgement that counts
-	acks     []wire.Frame    // that do not count until its claims are here
+	via        *broker.Node    // the node through which it was last heard
+	session    int64           // the ID of its latest session
+	synced     bool            // it has a copy to give
+	departed   bool            // it has said goodbye to the roster; looked up only while next is 0
+	first      uint64          // the Seq of the first heartbeat heard from that session
+	next       uint64          // the Seq expected next; 0 until a heartbeat has been heard
+	outOfOrder map[uint64]bool // the heartbeats that arrived ahead of next
+	barrier    uint64          // if not 0, the Seq of our heartbeat that must come back before we acknowledge
+	acked      wire.Frame      // its latest acknowledgement that counts
+	acks       []wire.Frame    // acknowledgements that wait for its claims to arrive
 }
 
-// has reports whether the peer has one of our beats. What it acknowledged in an
-// earlier session went with that session's copy.
-func (p *peer) has(b *beat) bool { return p.acked.Seq >= b.seq && p.acked.Clock >= p.session }
+// has reports whether the peer has acknowledged b in its current session. An
+// acknowledgement from an earlier session does not count, because the peer
+// dropped its copy when that session ended.
+func (p *peer) has(b *heartbeat) bool { return p.acked.Seq >= b.seq && p.acked.Clock >= p.session }
 
-func (p *peer) holdsLease(now int64) bool { return !p.gone && now < p.expires }
+func (p *peer) holdsLease(now int64) bool { return !p.saidBye && now < p.expires }
 
 func (s *Store) peer(token uint64) *peer {
 	if s.peers[token] == nil {
@@ -64,27 +65,27 @@ func (s *Store) dispatch(via *broker.Node, link *broker.Link, b *wire.Bundle, f 
 	ss, now := s.session.Load(), s.clock.local()
 	if b.Token == s.config.Token {
 		if ss != nil && link != nil {
-			s.echo(ss, link, f)
+			s.recordEcho(ss, link, f)
 		}
 		return nil
 	}
 	s.clock.observe(f.Clock, now)
 	p := s.peer(b.Token)
-	p.expires, p.via = now+int64(patience), via
-	p.gone = p.gone || f.Purpose == wire.Bye
+	p.expires, p.via = now+int64(peerTimeout), via
+	p.saidBye = p.saidBye || f.Purpose == wire.Bye
 	if ss == nil {
 		return nil
 	}
 
 	switch entries := b.Records[:len(b.Records)-1]; f.Purpose {
 	case wire.Beat:
-		s.receiveBeat(ss, b.Token, f, entries)
+		s.receiveHeartbeat(ss, b.Token, f, entries)
 	case wire.Ack:
 		if f.Session == ss.id {
 			p.acks = append(p.acks, *f)
 		}
 	case wire.Want:
-		s.donate(ss, b.Token, via, f.Session)
+		s.startCopy(ss, b.Token, via, f.Session)
 	case wire.Part, wire.LastPart:
 		if t := ss.transfer; t != nil && t.id == f.Session {
 			return &partTarget{session: ss, transfer: t, clock: s.clock}
@@ -93,7 +94,9 @@ func (s *Store) dispatch(via *broker.Node, link *broker.Link, b *wire.Bundle, f 
 	case wire.Bye:
 	}
 
-	// Of two claims to a key, each claimant must know both before it goes on.
+	// An acknowledgement counts only once every claim that its sender had made has
+	// arrived here. When two replicas claim one key, each then knows of both
+	// claims before it decides whether to load.
 	p.acks = slices.DeleteFunc(p.acks, func(ack wire.Frame) bool {
 		counts := ack.Claims == 0 || ack.Claims < p.next
 		if counts && ack.Clock > p.acked.Clock {
@@ -101,59 +104,63 @@ func (s *Store) dispatch(via *broker.Node, link *broker.Link, b *wire.Bundle, f 
 		}
 		return counts
 	})
-	s.settle(ss, now)
-	if !ss.synced || ss.flying != nil && len(ss.flying.echoes) > 0 {
+	s.completeWrites(ss, now)
+	if !ss.synced || ss.inFlight != nil && len(ss.inFlight.echoes) > 0 {
 		s.wakeup.Send()
 	}
 	return nil
 }
 
-// receiveBeat applies a peer's beat, and acknowledges its writes unless an
-// earlier beat may be missing.
-func (s *Store) receiveBeat(ss *session, token uint64, f *wire.Frame, entries [][]byte) {
+// receiveHeartbeat applies the writes in a peer's heartbeat, and acknowledges
+// them unless an earlier heartbeat of that peer may be missing.
+func (s *Store) receiveHeartbeat(ss *session, token uint64, f *wire.Frame, entries [][]byte) {
 	p := s.peers[token]
 	if f.Session > p.session {
-		p.session, p.first, p.next, p.early = f.Session, f.Seq, f.Seq, map[uint64]bool{}
-		// Its earlier beats are in our copy, or on their way through a slower nsqd
-		// and then ahead of our next. That also lets it hear of us at once.
-		p.barrier = s.next(ss, 0).seq
+		p.session, p.first, p.next, p.outOfOrder = f.Session, f.Seq, f.Seq, map[uint64]bool{}
+		// This is the first heartbeat heard from the peer's session. Any earlier
+		// ones are either in this replica's copy, or still on their way through a
+		// slower nsqd and so ahead of this replica's next heartbeat.
+		// Acknowledgements wait until that has come back. Sending it now also tells
+		// the peer about this replica.
+		p.barrier = s.queuedHeartbeat(ss, 0).seq
 	}
 	switch {
 	case f.Session < p.session || f.Seq < p.first:
 		s.accept(ss, entries)
 		return
-	case f.Seq < p.next || p.early[f.Seq]:
-		return // the same beat through another nsqd
+	case f.Seq < p.next || p.outOfOrder[f.Seq]:
+		return // a duplicate, through another nsqd
 	}
 	s.accept(ss, entries)
 	if f.Seq > p.next {
-		p.early[f.Seq] = true
+		p.outOfOrder[f.Seq] = true
 		return
 	}
 
 	p.synced = f.Synced
-	for p.next++; p.early[p.next]; p.next++ {
-		delete(p.early, p.next)
+	for p.next++; p.outOfOrder[p.next]; p.next++ {
+		delete(p.outOfOrder, p.next)
 	}
 	if p.barrier == 0 && (len(entries) > 0 || p.next > f.Seq+1) {
 		s.acknowledge(ss, token, p)
 	}
 }
 
+// acknowledge tells a peer that its heartbeats before p.next have arrived.
 func (s *Store) acknowledge(ss *session, token uint64, p *peer) {
 	ack := wire.Frame{Purpose: wire.Ack, Session: p.session, Seq: p.next - 1, Clock: s.clock.tick(s.clock.local()), Claims: ss.lastClaim}
 	s.post(p.via, names.Inbox(token), seal(s.header.Begin(nil), &ack))
 }
 
-// accept applies entries or, until the copy is here, keeps them for later: only
-// its floor can tell whether they have been overwritten.
+// accept applies a peer's entries. Until the copy has arrived it buffers them
+// instead, because only the copy's floor can tell whether they were overwritten.
 func (s *Store) accept(ss *session, entries [][]byte) {
 	if ss.synced {
 		ss.table.merge(entries, &s.clock)
 		return
 	}
 	for _, record := range entries {
-		ss.backlog = append(ss.backlog, record)
-		ss.backlogBytes += int64(len(record))
+		ss.buffered = append(ss.buffered, record)
+		ss.bufferedBytes += int64(len(record))
 	}
 }

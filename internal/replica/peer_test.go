@@ -41,7 +41,7 @@ func (s script) hear(f wire.Frame, entries ...wire.Entry) {
 	s.Receive(new(broker.Node), b)
 }
 
-func TestEveryBeatIsAppliedInWhateverOrderItComes(t *testing.T) {
+func TestEveryHeartbeatIsAppliedInWhateverOrderItComes(t *testing.T) {
 	s := newScript(t)
 	for i, f := range []wire.Frame{
 		{Session: 10, Seq: 5},
@@ -59,7 +59,7 @@ func TestEveryBeatIsAppliedInWhateverOrderItComes(t *testing.T) {
 
 func TestAcknowledgementEndsWithItsSendersSession(t *testing.T) {
 	s := newScript(t)
-	ours := &beat{seq: 3}
+	ours := &heartbeat{seq: 3}
 	confirmedAfter := func(f wire.Frame) bool {
 		s.hear(f)
 		return s.confirmed(ours, s.clock.local())
@@ -72,5 +72,5 @@ func TestAcknowledgementEndsWithItsSendersSession(t *testing.T) {
 	assert.False(t, confirmedAfter(wire.Frame{Session: 20, Seq: 1}))
 	assert.False(t, confirmedAfter(ack(14)), "a late one from the old session")
 	assert.True(t, confirmedAfter(ack(32)))
-	assert.True(t, confirmedAfter(wire.Frame{Session: 30, Seq: 1}), "it overtook the first beat of its session")
+	assert.True(t, confirmedAfter(wire.Frame{Session: 30, Seq: 1}), "it overtook the first heartbeat of its session")
 }

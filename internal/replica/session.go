@@ -11,35 +11,36 @@ import (
 	"github.com/colonymq/colony/internal/broker"
 )
 
-// hurriedStep is the pause between steps while something is awaited.
-const hurriedStep = 20 * time.Millisecond
+// pollInterval is the pause between steps while the Store waits for a quorum, a
+// copy, an echo or an acknowledgement.
+const pollInterval = 20 * time.Millisecond
 
-// A session is a stretch of time in which this replica has missed no write.
-// The Store's lock guards all but until and table.
+// A session is a period in which this replica has missed no write. The Store's
+// lock guards every field except serveUntil and table.
 type session struct {
-	until atomic.Int64 // reads are served before this local time
-	table *table
+	serveUntil atomic.Int64 // reads are served before this local time
+	table      *table
 
-	id      int64 // the shared time at which it began
-	started time.Time
-	links   map[*broker.Node]*broker.Link // those on which nothing has been missed
-	lease   int64                         // local time at which the session ends, unless a beat returns
-	proven  bool                          // a beat has returned
-	synced  bool
+	id       int64 // the shared time at which it began
+	started  time.Time
+	unbroken map[*broker.Node]*broker.Link // the links that have missed no message
+	leaseEnd int64                         // the local time at which the session ends, unless renewed
+	leased   bool                          // a heartbeat has come back through a quorum
+	synced   bool                          // table holds a complete copy
 
 	seq       uint64
-	lastClaim uint64  // the Seq of the last beat with a claim
-	queue     []*beat // not yet sent; the last may still grow
-	flying    *beat   // sent, not yet back
-	unacked   []*beat // back, with writes that some peer has yet to confirm
+	lastClaim uint64       // the Seq of the last heartbeat with a claim
+	queue     []*heartbeat // not yet sent; the last may still grow
+	inFlight  *heartbeat   // sent, and not yet back through a quorum
+	unacked   []*heartbeat // back, with writes that some peer has yet to confirm
 	lastSent  int64
 
-	transfer     *transfer
-	backlog      [][]byte // entries that came before the copy did
-	backlogBytes int64
+	transfer      *transfer
+	buffered      [][]byte // entries that arrived before the copy did
+	bufferedBytes int64
 }
 
-func (ss *session) serves(now int64) bool { return now < ss.until.Load() }
+func (ss *session) serves(now int64) bool { return now < ss.serveUntil.Load() }
 
 // run drives the sessions until the Store is closed.
 func (s *Store) run() {
@@ -48,9 +49,9 @@ func (s *Store) run() {
 	for {
 		changed := s.config.Cluster.Changed.Next()
 		if s.session.Load() == nil {
-			s.begin()
+			s.beginSession()
 		}
-		runtime.Gosched() // lets writers that are ready join the next beat
+		runtime.Gosched() // lets writers that are ready join the next heartbeat
 		timer.Reset(s.step())
 		select {
 		case <-s.ctx.Done():
@@ -62,8 +63,9 @@ func (s *Store) run() {
 	}
 }
 
-// begin starts a session, if a quorum of nsqd can be reached.
-func (s *Store) begin() {
+// beginSession starts a session if the subscription has links to a quorum of
+// nsqd.
+func (s *Store) beginSession() {
 	links, started := s.sub.Load().Links(), time.Now()
 	if s.config.Roster.Err() != nil {
 		return
@@ -76,16 +78,18 @@ func (s *Store) begin() {
 	}
 	s.maxMessage = maxMessage
 	now := s.clock.local()
-	ss := &session{table: newTable(s.config.MaxBytes), id: s.clock.tick(now), started: started, links: links, lease: now + int64(lease)}
+	ss := &session{table: newTable(s.config.MaxBytes), id: s.clock.tick(now), started: started, unbroken: links, leaseEnd: now + int64(leaseDuration)}
 	for _, p := range s.peers {
-		*p = peer{expires: p.expires, gone: p.gone}
+		*p = peer{expires: p.expires, saidBye: p.saidBye}
 	}
 	if s.ctx.Err() == nil {
 		s.session.Store(ss)
 	}
 	s.mu.Unlock()
 
-	// Whoever is subscribed may hold a lease from a beat that came before our time.
+	// Any replica that is subscribed may hold a lease from a heartbeat that this
+	// one never saw. Each nsqd is asked who is subscribed, so that writes wait for
+	// them all. An nsqd that does not answer does not count towards the quorum.
 	ctx, cancel := context.WithTimeout(s.ctx, time.Second)
 	defer cancel()
 	var asking sync.WaitGroup
@@ -95,12 +99,12 @@ func (s *Store) begin() {
 			s.mu.Lock()
 			defer s.mu.Unlock()
 			if err != nil {
-				delete(ss.links, n)
+				delete(ss.unbroken, n)
 			}
 			for token := range tokens {
 				if token != s.config.Token {
 					p := s.peer(token)
-					p.expires = max(p.expires, now+int64(patience))
+					p.expires = max(p.expires, now+int64(peerTimeout))
 				}
 			}
 		})
@@ -110,8 +114,8 @@ func (s *Store) begin() {
 	cluster = s.config.Cluster.Snapshot()
 	s.mu.Lock()
 	defer s.unlockAndFlush()
-	if !s.hasQuorum(cluster, ss.links, ss.links) {
-		s.end()
+	if !s.hasQuorum(cluster, ss.unbroken, ss.unbroken) {
+		s.endSession()
 	}
 }
 
@@ -129,15 +133,16 @@ func (s *Store) hasQuorum(cluster broker.Snapshot, links, intact map[*broker.Nod
 	})
 }
 
-// end closes the session, and sends its writers to the next.
-func (s *Store) end() {
+// endSession stops serving reads and wakes the waiting writers, which repeat
+// their writes in the next session. The caller holds mu.
+func (s *Store) endSession() {
 	ss := s.session.Swap(nil)
 	if ss == nil {
 		return
 	}
-	ss.until.Store(0)
-	if ss.flying != nil {
-		ss.queue = append(ss.queue, ss.flying)
+	ss.serveUntil.Store(0)
+	if ss.inFlight != nil {
+		ss.queue = append(ss.queue, ss.inFlight)
 	}
 	for _, b := range append(ss.queue, ss.unacked...) {
 		close(b.done)
@@ -147,7 +152,7 @@ func (s *Store) end() {
 	}
 }
 
-// step does what is due, and returns how long nothing else will be.
+// step does whatever is due, and returns the time until the next step.
 func (s *Store) step() time.Duration {
 	f := s.readFacts()
 	s.mu.Lock()
@@ -156,42 +161,46 @@ func (s *Store) step() time.Duration {
 	s.noteDepartures(f.departed)
 	ss, now := s.session.Load(), s.clock.local()
 	if ss != nil {
-		maps.DeleteFunc(ss.links, func(n *broker.Node, l *broker.Link) bool { return f.links[n] != l })
+		maps.DeleteFunc(ss.unbroken, func(n *broker.Node, l *broker.Link) bool { return f.links[n] != l })
 	}
-	if ss == nil || len(ss.links) == 0 || now >= ss.lease || ss.backlogBytes > s.config.MaxBytes+maxBacklog {
-		s.end()
+	if ss == nil || len(ss.unbroken) == 0 || now >= ss.leaseEnd || ss.bufferedBytes > s.config.MaxBytes+maxBufferExcess {
+		s.endSession()
 		s.effects.changed = true // the waiting callers check whether the cause is now final
-		return 5 * hurriedStep
+		return 5 * pollInterval
 	}
 
-	s.land(ss, f.cluster, now)
-	if ss.proven && !ss.synced {
-		s.join(ss, f.siblings, now)
+	s.renewLease(ss, f.cluster, now)
+	if ss.leased && !ss.synced {
+		s.syncCopy(ss, f.siblings, now)
 	}
-	s.settle(ss, now)
-	s.send(ss, &f, now)
+	s.completeWrites(ss, now)
+	s.sendHeartbeat(ss, &f, now)
 
-	// Without a quorum, a new replica might not find this one in any channel list.
-	linked := s.hasQuorum(f.cluster, f.links, ss.links)
-	if !linked || !ss.synced {
-		ss.until.Store(0)
-		// The session goes on if a lost nsqd turns out to be dead. One that is
-		// back may have taken writes meanwhile.
-		if !linked && s.hasQuorum(f.cluster, f.links, f.links) {
-			s.end()
+	// Reads stop as soon as the quorum is lost, even within the lease, because a
+	// new replica might not find this one in the channel list of any nsqd that it
+	// asks.
+	hasQuorum := s.hasQuorum(f.cluster, f.links, ss.unbroken)
+	if !hasQuorum || !ss.synced {
+		ss.serveUntil.Store(0)
+		// The session can continue if the unreachable nsqd turns out to have
+		// stopped. But if only a reconnected nsqd would restore the quorum, the
+		// session must end, because that nsqd may have accepted writes while the
+		// link was down.
+		if !hasQuorum && s.hasQuorum(f.cluster, f.links, f.links) {
+			s.endSession()
 		}
-		return hurriedStep
+		return pollInterval
 	}
 	s.lastServed.Store(now)
-	if was := ss.until.Swap(ss.lease); was <= now {
+	if was := ss.serveUntil.Swap(ss.leaseEnd); was <= now {
 		s.everSynced.Store(true)
 		s.effects.changed = true
 		if s.outage {
 			s.outage, s.effects.recovered = false, true
 		}
 	}
-	if ss.flying != nil || len(ss.unacked) > 0 {
-		return hurriedStep
+	if ss.inFlight != nil || len(ss.unacked) > 0 {
+		return pollInterval
 	}
-	return time.Duration(ss.lastSent-now) + beatInterval
+	return time.Duration(ss.lastSent-now) + heartbeatInterval
 }

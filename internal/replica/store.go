@@ -1,15 +1,17 @@
 // Package replica keeps a copy of a service's cache on each of its instances.
 //
-// Each replica publishes numbered beats on one topic, on every nsqd. A beat
-// carries the replica's writes, if there are any. When a replica's own beat
-// comes back through a quorum of nsqd, it has seen every write that a quorum
-// accepted before that beat, and so may serve reads for one lease from when it
-// sent it. A write is therefore complete when it has come back, and every
-// replica has either acknowledged it or has not been heard from for a lease.
-// There is no leader, and no agreement on who the replicas are.
+// Each replica publishes numbered heartbeats on one topic, on every nsqd. A
+// heartbeat carries the replica's writes, if there are any. When a replica
+// receives its own heartbeat back through a quorum of nsqd, it has seen every
+// write that a quorum accepted before that heartbeat. It then holds a lease: it
+// may serve reads until leaseDuration after it sent the heartbeat. A write is
+// therefore complete when its heartbeat has come back, and every other replica
+// has either acknowledged it or been silent for longer than a lease. There is no
+// leader, and the replicas need not agree on who they are.
 //
-// This holds only while a replica's subscriptions are unbroken. Such a stretch
-// is a session. When it ends, the replica drops its copy and fetches a new one.
+// This holds only while a replica has missed no message. Such a period is a
+// session. When a session ends, the replica drops its copy and gets a new one
+// from a peer.
 package replica
 
 import (
@@ -33,11 +35,13 @@ import (
 )
 
 const (
-	beatInterval = 500 * time.Millisecond
-	// lease is how long a beat lets its sender serve reads. Others allow a
-	// little more, for clocks that run at different rates.
-	lease    = 2500 * time.Millisecond
-	patience = lease + 200*time.Millisecond
+	heartbeatInterval = 500 * time.Millisecond
+	// leaseDuration is how long after sending a heartbeat a replica may serve
+	// reads, once that heartbeat has come back.
+	leaseDuration = 2500 * time.Millisecond
+	// peerTimeout is how long a peer must be silent before its lease has surely
+	// ended. The margin is for clocks that run at different rates.
+	peerTimeout = leaseDuration + 200*time.Millisecond
 
 	sweepInterval = 30 * time.Second
 	maxTTL        = 100 * 365 * 24 * time.Hour
@@ -73,7 +77,7 @@ type Store struct {
 	config  Config
 	header  wire.Header
 	wakeup  wait.Wakeup // wakes run
-	changed wait.Signal // fires when serving starts, and while it has not
+	changed wait.Signal // fires when reads are served again, and at each step without a session
 	ctx     context.Context
 	stop    context.CancelFunc
 	running sync.WaitGroup
@@ -81,7 +85,7 @@ type Store struct {
 
 	started    atomic.Bool
 	everSynced atomic.Bool
-	lastServed atomic.Int64            // local time; until the first copy, that of Start
+	lastServed atomic.Int64            // when a step last allowed reads, or else Start ran; local time
 	session    atomic.Pointer[session] // nil between sessions; replaced under mu
 
 	sub atomic.Pointer[broker.Subscription] // nil until Start has subscribed
@@ -90,14 +94,14 @@ type Store struct {
 	// of the last step. Only the goroutine of run uses it.
 	unheard []uint64
 
-	mu         sync.Mutex
-	effects    effects // empty whenever mu is free
-	maxMessage int     // the cluster's message size limit, as of the last step
-	clock      clock
-	quorum     quorumRule
-	peers      map[uint64]*peer
-	donations  int
-	outage     bool // the loss of the lease has been logged
+	mu             sync.Mutex
+	effects        effects // empty whenever mu is free
+	maxMessage     int     // the cluster's message size limit, as of the last step
+	clock          clock
+	quorum         quorumRule
+	peers          map[uint64]*peer
+	outgoingCopies int  // the number of copies being sent to peers
+	outage         bool // the loss of the lease has been logged
 }
 
 // New returns a Store that has not started.
@@ -110,7 +114,9 @@ func New(config Config) *Store {
 	return s
 }
 
-// Start makes this instance hold a copy, and has the other replicas do the same.
+// Start makes this instance hold a copy of the cache, and tells the other
+// replicas to do the same. It does not block, and only its first call does
+// anything.
 func (s *Store) Start() {
 	if s.started.Load() {
 		return
@@ -160,14 +166,15 @@ func (s *Store) HeardOf(size int) {
 	s.quorum.heardOf(size, known, time.Now())
 }
 
-// CatchUp gives a new instance a moment to get its copy, if its service has
-// one. The replica that holds the only other may be about to stop.
+// CatchUp waits briefly for a new instance to get its copy, if another replica
+// of the service holds one. In a rolling restart that replica may be about to
+// stop.
 func (s *Store) CatchUp(l wait.Limit) {
 	for _, m := range s.siblings() {
 		if m.Cache {
-			ctx, cancel := l.Within(2 * patience)
+			ctx, cancel := l.Within(2 * peerTimeout)
 			defer cancel()
-			_, _ = s.await(wait.On(ctx)) // the instance works without it
+			_, _ = s.await(wait.On(ctx)) // the instance can start without a copy
 			return
 		}
 	}
@@ -235,15 +242,17 @@ func (s *Store) write(ctx context.Context, e wire.Entry, ttl time.Duration) erro
 		if b.complete {
 			return nil
 		}
-		// The session ended first. Write again in the next.
+		// The session ended before the write was complete, so repeat it in the next.
 	}
 }
 
-// submit stamps a write and queues it. It returns nil if the session has ended.
-func (s *Store) submit(l wait.Limit, e wire.Entry, ttl time.Duration) (*beat, error) {
+// submit stamps a write, queues it, and returns the heartbeat that will carry
+// it. A nil heartbeat without an error means that the caller must try again,
+// because the session has ended or the queue was full.
+func (s *Store) submit(l wait.Limit, e wire.Entry, ttl time.Duration) (*heartbeat, error) {
 	s.mu.Lock()
 	ss := s.session.Load()
-	if ss != nil && len(ss.queue) >= maxQueuedBeats {
+	if ss != nil && len(ss.queue) >= maxQueuedHeartbeats {
 		oldest := ss.queue[0]
 		s.mu.Unlock()
 		return nil, l.For(oldest.done)
@@ -266,7 +275,8 @@ func expiry(now int64, ttl time.Duration) int64 {
 
 func (s *Store) checkSize(e *wire.Entry) error {
 	size := weight(e.Key, e.Value)
-	// A deletion that does not fit still raises a floor.
+	// A deletion is allowed even if it does not fit, because evicting it raises a
+	// floor, which keeps older writes out just as well.
 	if size > s.config.MaxBytes && e.State == wire.Present {
 		return fmt.Errorf("%w: the entry takes %d bytes, and Config.CacheBytes is %d", broker.ErrTooLarge, size, s.config.MaxBytes)
 	}
@@ -276,7 +286,8 @@ func (s *Store) checkSize(e *wire.Entry) error {
 	return nil
 }
 
-// await returns a session that serves reads.
+// await starts the Store if necessary, and waits for a session that serves
+// reads.
 func (s *Store) await(l wait.Limit) (ss *session, err error) {
 	serving := func() bool {
 		ss = s.session.Load()
@@ -301,7 +312,7 @@ func (s *Store) await(l wait.Limit) (ss *session, err error) {
 	return ss, cause
 }
 
-// unavailable says why there is no lease.
+// unavailable returns the reason why this replica holds no lease.
 func (s *Store) unavailable() error {
 	if s.ctx.Err() != nil {
 		return broker.ErrClosed
@@ -316,12 +327,12 @@ func (s *Store) unavailable() error {
 	return errors.New("the cache is not in sync; it needs more than half of the nsqd, or half with the first by address")
 }
 
-// Close waits within drain until the other replicas have their copies, and then
-// gives up the lease within goodbye.
+// Close first waits, within drain, until the other replicas have their copies.
+// It then tells them, within goodbye, that this replica has given up its lease.
 func (s *Store) Close(drain, goodbye wait.Limit) {
 	if s.started.Load() {
-		ctx, cancel := drain.Within(patience)
-		for !s.dispensable() && wait.Sleep(ctx, 10*time.Millisecond, nil) {
+		ctx, cancel := drain.Within(peerTimeout)
+		for s.copyNeeded() && wait.Sleep(ctx, 10*time.Millisecond, nil) {
 			continue
 		}
 		cancel()
@@ -329,7 +340,7 @@ func (s *Store) Close(drain, goodbye wait.Limit) {
 
 	s.mu.Lock()
 	s.stop()
-	s.end()
+	s.endSession()
 	s.effects.changed = true
 	s.unlockAndFlush()
 	if !s.started.Load() {
@@ -340,26 +351,27 @@ func (s *Store) Close(drain, goodbye wait.Limit) {
 	for _, n := range s.config.Cluster.Nodes() {
 		n.Post(s.config.Topic, bye)
 	}
-	ctx, cancel := goodbye.Within(beatInterval)
+	ctx, cancel := goodbye.Within(heartbeatInterval)
 	defer cancel()
 	s.sub.Load().Close(wait.On(ctx))
 	_ = s.loads.Wait(wait.On(ctx)) // their contexts are cancelled
 }
 
-// dispensable reports whether no other replica still needs this one's copy.
-func (s *Store) dispensable() bool {
+// copyNeeded reports whether this replica has a copy of the cache that another
+// replica has yet to receive.
+func (s *Store) copyNeeded() bool {
 	siblings := s.siblings()
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if ss := s.session.Load(); ss == nil || !ss.serves(s.clock.local()) {
-		return true
+		return false
 	}
 	for _, m := range siblings {
 		if p := s.peers[m.Token]; !m.Leaving && (p == nil || !p.synced) {
-			return false
+			return true
 		}
 	}
-	return s.donations == 0
+	return s.outgoingCopies > 0
 }
 
 // siblings returns the other instances of this service. The caller must not hold mu.

@@ -32,7 +32,8 @@ type table struct {
 	entries *otter.Cache[wire.Key, entry]
 	seed    maphash.Seed
 	// floors hold, for each group of keys, the time of the latest write that has
-	// been forgotten. Anything older may have been overwritten by it.
+	// been evicted or swept. A write to an absent key is refused unless it is
+	// later than the floor, because the forgotten write may have replaced it.
 	floors [1024]atomic.Int64
 }
 
@@ -46,13 +47,13 @@ func newTable(maxBytes int64) *table {
 		MaximumWeight: uint64(maxBytes),
 		Weigher: func(key wire.Key, e entry) uint32 {
 			if e.claim != nil {
-				return 0 // never evicted: others would load the value too
+				return 0 // a claim is never evicted, or a second load would start
 			}
 			return uint32(min(weight(key, e.value), math.MaxUint32))
 		},
 		OnAtomicDeletion: func(event otter.DeletionEvent[wire.Key, entry]) {
 			if event.Value.claim != nil {
-				close(event.Value.claim.over)
+				close(event.Value.claim.replaced)
 			}
 			if event.Cause != otter.CauseReplacement {
 				raise(t.floor(event.Key), event.Value.stamp.Time)
@@ -82,7 +83,8 @@ func (t *table) get(key wire.Key, now int64) ([]byte, bool) {
 	return e.value, true
 }
 
-// apply stores an entry unless a later write is known, or may have been.
+// apply stores an entry unless the table has a later write to the key, or may
+// have forgotten one.
 func (t *table) apply(key wire.Key, e entry) {
 	t.entries.Compute(key, func(old entry, found bool) (entry, otter.ComputeOp) {
 		if found && !e.stamp.After(old.stamp) || !found && e.stamp.Time <= t.floor(key).Load() {
@@ -92,16 +94,16 @@ func (t *table) apply(key wire.Key, e entry) {
 	})
 }
 
-// store applies one write, whose value it keeps.
-func (t *table) store(e *wire.Entry, c *clock, f *flight) {
+// store applies one write. It keeps e.Value without copying it.
+func (t *table) store(e *wire.Entry, c *clock, l *load) {
 	stored := entry{stamp: e.Stamp, state: e.State, expires: c.toLocal(e.Expires), value: e.Value}
 	if e.State == wire.Claimed {
-		stored.claim = &claim{over: make(chan struct{}), flight: f}
+		stored.claim = &claim{replaced: make(chan struct{}), load: l}
 	}
 	t.apply(e.Key, stored)
 }
 
-// merge applies the entries of a peer's beat or copy.
+// merge applies the entries of a peer's heartbeat or copy.
 func (t *table) merge(records [][]byte, c *clock) {
 	var e wire.Entry
 	for _, record := range records {

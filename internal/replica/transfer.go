@@ -11,61 +11,67 @@ import (
 )
 
 const (
-	// transferStall is the silence after which a copy is asked for again.
-	transferStall = 1500 * time.Millisecond
-	// maxBacklog is how far the writes that wait for the copy may exceed the
-	// size of the cache before the replica starts over.
-	maxBacklog = 16 << 20
+	// transferTimeout is how long a replica waits for the next part of a copy
+	// before it asks for a new copy.
+	transferTimeout = 1500 * time.Millisecond
+	// maxBufferExcess is how far the writes buffered during a transfer may exceed
+	// the size of the cache before the replica ends its session and starts again.
+	maxBufferExcess = 16 << 20
 )
 
-// A transfer is a copy of the cache on its way here.
+// A transfer tracks a copy of the cache that this replica is receiving.
 type transfer struct {
-	id    int64
-	heard int64
-	parts map[uint64]bool
-	total int // 0 until the last part has come
-	floor int64
+	id         int64
+	lastPartAt int64
+	parts      map[uint64]bool
+	total      int // 0 until the last part has come
+	floor      int64
 }
 
-// join gets the session its copy: from a peer that has one or, when all have
-// been heard and none has, an empty one.
-func (s *Store) join(ss *session, siblings []*roster.Member, now int64) {
-	if t := ss.transfer; t != nil && now-t.heard < int64(transferStall) {
+// syncCopy asks the most recently heard peer that has a copy to send it. If no
+// peer has one, the session starts with an empty copy, once every sibling has
+// been heard or peerTimeout has passed. The caller holds mu.
+func (s *Store) syncCopy(ss *session, siblings []*roster.Member, now int64) {
+	if t := ss.transfer; t != nil && now-t.lastPartAt < int64(transferTimeout) {
 		return
 	}
-	var donor uint64
+	var provider uint64
 	for token, p := range s.peers {
-		if p.synced && p.holdsLease(now) && (donor == 0 || p.expires > s.peers[donor].expires) {
-			donor = token
+		if p.synced && p.holdsLease(now) && (provider == 0 || p.expires > s.peers[provider].expires) {
+			provider = token
 		}
 	}
-	if donor != 0 {
-		ss.transfer = &transfer{id: s.clock.tick(now), heard: now, parts: map[uint64]bool{}}
-		s.post(s.peers[donor].via, names.Inbox(donor), seal(s.header.Begin(nil), &wire.Frame{Purpose: wire.Want, Session: ss.transfer.id}))
+	if provider != 0 {
+		ss.transfer = &transfer{id: s.clock.tick(now), lastPartAt: now, parts: map[uint64]bool{}}
+		s.post(s.peers[provider].via, names.Inbox(provider), seal(s.header.Begin(nil), &wire.Frame{Purpose: wire.Want, Session: ss.transfer.id}))
 		return
 	}
 	for _, m := range siblings {
-		if p := s.peers[m.Token]; (p == nil || p.next == 0 && !p.gone) && time.Since(ss.started) < patience {
+		if p := s.peers[m.Token]; (p == nil || p.next == 0 && !p.saidBye) && time.Since(ss.started) < peerTimeout {
 			return
 		}
 	}
-	// The writers of the backlog are gone. nsqd may have kept it from before our
-	// time, without what overwrote it, and a clock that is behind could not tell.
+	// No replica has a copy, so the buffered writes cannot be trusted: nsqd may
+	// have kept them from before this session, without the writes that replaced
+	// them. The floor is raised above them all, since this replica's clock may be
+	// behind their stamps.
 	floor := ss.id
-	for _, record := range ss.backlog {
+	for _, record := range ss.buffered {
 		var e wire.Entry
 		if e.Decode(record) == nil {
 			floor = max(floor, e.Stamp.Time)
 		}
 	}
-	s.finishJoin(ss, floor)
+	s.finishSync(ss, floor)
 }
 
-func (s *Store) finishJoin(ss *session, floor int64) {
+// finishSync applies the buffered writes to the copy, and marks it complete. The
+// caller holds mu.
+func (s *Store) finishSync(ss *session, floor int64) {
 	ss.table.raiseFloors(floor)
-	ss.table.merge(ss.backlog, &s.clock)
-	ss.synced, ss.transfer, ss.backlog, ss.backlogBytes = true, nil, nil, 0
-	s.next(ss, 0) // tell the others
+	ss.table.merge(ss.buffered, &s.clock)
+	ss.synced, ss.transfer, ss.buffered, ss.bufferedBytes = true, nil, nil, 0
+	s.queuedHeartbeat(ss, 0) // tells the peers that this replica has a copy
 	s.wakeup.Send()
 }
 
@@ -88,39 +94,43 @@ func (s *Store) storePart(to *partTarget, f *wire.Frame, entries [][]byte) {
 	if s.session.Load() != ss || ss.transfer != t {
 		return
 	}
-	t.heard, t.parts[f.Seq] = s.clock.local(), true
+	t.lastPartAt, t.parts[f.Seq] = s.clock.local(), true
 	if f.Purpose == wire.LastPart {
 		t.total, t.floor = int(f.Seq)+1, f.Floor
 	}
 	if len(t.parts) == t.total {
-		s.finishJoin(ss, t.floor)
+		s.finishSync(ss, t.floor)
 	}
 }
 
-// donate starts to send a copy. It first waits for a beat of its own, and so
-// has every write that was accepted before the receiver subscribed.
-func (s *Store) donate(ss *session, to uint64, via *broker.Node, id int64) {
+// startCopy sends a copy to a peer in the background. It first waits for a new
+// heartbeat to come back, so that the copy has every write that was accepted
+// before the peer subscribed. The caller holds mu.
+func (s *Store) startCopy(ss *session, to uint64, via *broker.Node, id int64) {
 	if !ss.synced {
 		return
 	}
-	barrier := s.next(ss, maxBeatBytes+1) // a beat of its own, which waits for no peer
-	s.donations++
+	// The size forces a new heartbeat, rather than one whose writes await the
+	// peer.
+	barrier := s.queuedHeartbeat(ss, maxHeartbeatBytes+1)
+	s.outgoingCopies++
 	s.running.Go(func() {
 		<-barrier.done
 		if barrier.complete {
-			_ = s.sendCopy(ss, names.Inbox(to), via, id) // the receiver asks again
+			_ = s.sendCopy(ss, names.Inbox(to), via, id) // after a failure, the peer asks again
 		}
 		s.mu.Lock()
 		defer s.mu.Unlock()
-		s.donations--
+		s.outgoingCopies--
 	})
 }
 
+// sendCopy publishes the session's table to a peer's inbox, in numbered parts.
 func (s *Store) sendCopy(ss *session, inbox string, via *broker.Node, id int64) error {
 	s.mu.Lock()
 	clock := s.clock
 	s.mu.Unlock()
-	room := min(maxBeatBytes, s.config.Cluster.MaxMessage())
+	room := min(maxHeartbeatBytes, s.config.Cluster.MaxMessage())
 	body, frame := s.header.Begin(nil), wire.Frame{Purpose: wire.Part, Session: id}
 	empty := len(body)
 	flush := func() error {
