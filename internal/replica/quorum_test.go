@@ -81,6 +81,8 @@ func TestQuorum(t *testing.T) {
 		{"the older nodes are not enough by themselves", "+ -1s -1s", 0, false},
 		{"the older nodes use the tie-break even with an older list", "+ - +1s", 10 * s, true},
 		{"a new link to a new node counts", "~1s +", 0, true},
+		{"a new link to an older node does not count among all", "+ + ~ -1s -1s", 0, false},
+		{"a new link to an older node does not count among the older", "~ + +1s", 0, false},
 		{"a node that was just listed is new", "-listed + - +1s +1s", 0, true},
 		{"an older node in its place is not", "- + - +1s +1s", 0, false},
 
@@ -114,7 +116,7 @@ func TestQuorumAllowsForNodesThatOnlyPeersKnow(t *testing.T) {
 		{"a smaller report does not replace a recent one", "+ +", []report{{5, 2, s}, {3, 2, 0}}, false},
 		{"a smaller report replaces an expired one", "+", []report{{5, 1, 46 * s}, {3, 1, 0}}, false},
 		{"a report of nodes that were known then is ignored", "+", []report{{3, 3, s}}, true},
-		{"more nodes known than reported", "+ + - - -", []report{{2, 1, s}}, false},
+		{"more nodes known than reported", "+ + -1s -1s -1s", []report{{2, 1, s}}, false},
 	} {
 		var q quorumRule
 		for _, r := range c.reports {
@@ -133,6 +135,15 @@ func TestStorePassesReportedSizesToTheQuorumRule(t *testing.T) {
 	s.HeardOf(3)
 	assert.Equal(t, 3, s.quorum.reportedSize)
 	assert.WithinDuration(t, time.Now(), s.quorum.reportedAt, time.Minute)
+}
+
+func TestOnlyTheSessionsOwnLinkIsUnbrokenForAQuorum(t *testing.T) {
+	s, n := newScript(t), new(broker.Node)
+	cluster := broker.Snapshot{Nodes: []broker.NodeStatus{{Node: n}}}
+	original, replaced := map[*broker.Node]*broker.Link{n: {}}, map[*broker.Node]*broker.Link{n: {}}
+	assert.True(t, s.hasQuorum(cluster, original, original))
+	assert.False(t, s.hasQuorum(cluster, replaced, original))
+	assert.False(t, s.hasQuorum(cluster, nil, nil))
 }
 
 // A viewpoint is what one replica believes about a cluster.
