@@ -1,15 +1,17 @@
 // Package replica keeps a copy of a service's cache on each of its instances.
 //
-// Each replica publishes numbered beats on one topic, on every nsqd. A beat
-// carries the replica's writes, if there are any. When a replica's own beat
-// comes back through a quorum of nsqd, it has seen every write that a quorum
-// accepted before that beat, and so may serve reads for one lease from when it
-// sent it. A write is therefore complete when it has come back, and every
-// replica has either acknowledged it or has not been heard from for a lease.
-// There is no leader, and no agreement on who the replicas are.
+// Each replica publishes numbered heartbeats on one topic, on every nsqd. A
+// heartbeat carries the replica's writes, if there are any. When a replica
+// receives its own heartbeat back through a quorum of nsqd, it has seen every
+// write that a quorum accepted before that heartbeat. It then holds a lease: it
+// may serve reads until leaseDuration after it sent the heartbeat. A write is
+// therefore complete when its heartbeat has come back, and every other replica
+// has either acknowledged it or been silent for longer than a lease. There is no
+// leader, and the replicas need not agree on who they are.
 //
-// This holds only while a replica's subscriptions are unbroken. Such a stretch
-// is a session. When it ends, the replica drops its copy and fetches a new one.
+// This holds only while a replica has missed no message. Such a period is a
+// session. When a session ends, the replica drops its copy and gets a new one
+// from a peer.
 package replica
 
 import (
@@ -33,20 +35,30 @@ import (
 )
 
 const (
-	beatInterval = 500 * time.Millisecond
-	// lease is how long a beat lets its sender serve reads. Others allow a
-	// little more, for clocks that run at different rates.
-	lease    = 2500 * time.Millisecond
-	patience = lease + 200*time.Millisecond
+	heartbeatInterval = 500 * time.Millisecond
+	// leaseDuration is how long after sending a heartbeat a replica may serve
+	// reads, once that heartbeat has come back.
+	leaseDuration = 2500 * time.Millisecond
+	// peerTimeout is how long a peer must be silent before its lease has surely
+	// ended. The margin is for clocks that run at different rates.
+	peerTimeout = leaseDuration + 200*time.Millisecond
 
 	sweepInterval = 30 * time.Second
 	maxTTL        = 100 * 365 * 24 * time.Hour
 )
 
+// A Roster tells a Store about the other instances. *roster.Roster is one.
+type Roster interface {
+	View() *roster.View
+	SaidGoodbye(token uint64) bool
+	Update(ctx context.Context, change func(*wire.Profile)) error
+	Err() error
+}
+
 // Config describes the instance that a Store belongs to.
 type Config struct {
 	Cluster  *broker.Cluster
-	Roster   *roster.Roster
+	Roster   Roster
 	Topic    string
 	Token    uint64
 	Name     string
@@ -56,11 +68,16 @@ type Config struct {
 }
 
 // A Store is one replica of the cache. It does nothing until it is used.
+//
+// The Store never holds mu while it calls the broker, the roster, the logger or
+// a Loader. It reads what it needs from them before it locks (see facts), and
+// sends and logs after it unlocks (see effects). The only locks taken under mu
+// are those inside the table's otter cache, whose callbacks never take mu.
 type Store struct {
 	config  Config
 	header  wire.Header
 	wakeup  wait.Wakeup // wakes run
-	changed wait.Signal // fires when serving starts, and while it has not
+	changed wait.Signal // fires when reads are served again, and at each step without a session
 	ctx     context.Context
 	stop    context.CancelFunc
 	running sync.WaitGroup
@@ -68,15 +85,23 @@ type Store struct {
 
 	started    atomic.Bool
 	everSynced atomic.Bool
-	lastServed atomic.Int64            // local time; until the first copy, that of Start
+	lastServed atomic.Int64            // when a step last allowed reads, or else Start ran; local time
 	session    atomic.Pointer[session] // nil between sessions; replaced under mu
 
-	mu        sync.Mutex
-	sub       *broker.Subscription
-	clock     clock
-	peers     map[uint64]*peer
-	donations int
-	outage    bool // the loss of the lease has been logged
+	sub atomic.Pointer[broker.Subscription] // nil until Start has subscribed
+
+	// unheard lists the peers from which no heartbeat had come in this session, as
+	// of the last step. Only the goroutine of run uses it.
+	unheard []uint64
+
+	mu             sync.Mutex
+	effects        effects // empty whenever mu is free
+	maxMessage     int     // the cluster's message size limit, as of the last step
+	clock          clock
+	quorum         quorumRule
+	peers          map[uint64]*peer
+	outgoingCopies int  // the number of copies being sent to peers
+	outage         bool // the loss of the lease has been logged
 }
 
 // New returns a Store that has not started.
@@ -89,19 +114,25 @@ func New(config Config) *Store {
 	return s
 }
 
-// Start makes this instance hold a copy, and has the other replicas do the same.
+// Start makes this instance hold a copy of the cache, and tells the other
+// replicas to do the same. It does not block, and only its first call does
+// anything.
 func (s *Store) Start() {
 	if s.started.Load() {
 		return
 	}
 	s.mu.Lock()
-	defer s.mu.Unlock()
 	if s.ctx.Err() != nil || s.started.Load() {
+		s.mu.Unlock()
 		return
 	}
 	s.lastServed.Store(s.clock.local())
 	s.started.Store(true)
-	s.sub = s.config.Cluster.Subscribe(broker.Feed{
+	s.running.Add(1) // makes a concurrent Close wait for the subscription
+	s.mu.Unlock()
+	defer s.running.Done()
+
+	s.sub.Store(s.config.Cluster.Subscribe(broker.Feed{
 		Topic: s.config.Topic, Channel: names.Own(s.config.Name, s.config.Token), Ready: 2048,
 		Receive: func(link *broker.Link, m *nsq.Message) {
 			if b, err := wire.Decode(m.Body); err == nil {
@@ -109,7 +140,7 @@ func (s *Store) Start() {
 			}
 			m.Finish()
 		},
-	})
+	}))
 	s.running.Go(s.run)
 	s.running.Go(func() {
 		_ = s.config.Roster.Update(s.ctx, func(p *wire.Profile) { p.Cache = true }) // fails only if the profile grows
@@ -123,17 +154,27 @@ func (s *Store) Start() {
 	})
 }
 
-// HeardOf takes the number of nsqd that another instance knows of.
-func (s *Store) HeardOf(size int) { s.config.Cluster.HeardOf(size) }
+// HeardOf takes the number of nsqd that another instance knows of. The quorum
+// allows for those that this instance does not know.
+func (s *Store) HeardOf(size int) {
+	known := len(s.config.Cluster.Nodes())
+	if size <= known {
+		return // the usual case, which need not wait for the lock
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.quorum.heardOf(size, known, time.Now())
+}
 
-// CatchUp gives a new instance a moment to get its copy, if its service has
-// one. The replica that holds the only other may be about to stop.
+// CatchUp waits briefly for a new instance to get its copy, if another replica
+// of the service holds one. In a rolling restart that replica may be about to
+// stop.
 func (s *Store) CatchUp(l wait.Limit) {
-	for _, m := range s.config.Roster.View().Siblings(s.config.Name, s.config.Token) {
+	for _, m := range s.siblings() {
 		if m.Cache {
-			ctx, cancel := l.Within(2 * patience)
+			ctx, cancel := l.Within(2 * peerTimeout)
 			defer cancel()
-			_, _ = s.await(wait.On(ctx)) // the instance works without it
+			_, _ = s.await(wait.On(ctx)) // the instance can start without a copy
 			return
 		}
 	}
@@ -201,15 +242,17 @@ func (s *Store) write(ctx context.Context, e wire.Entry, ttl time.Duration) erro
 		if b.complete {
 			return nil
 		}
-		// The session ended first. Write again in the next.
+		// The session ended before the write was complete, so repeat it in the next.
 	}
 }
 
-// submit stamps a write and queues it. It returns nil if the session has ended.
-func (s *Store) submit(l wait.Limit, e wire.Entry, ttl time.Duration) (*beat, error) {
+// submit stamps a write, queues it, and returns the heartbeat that will carry
+// it. A nil heartbeat without an error means that the caller must try again,
+// because the session has ended or the queue was full.
+func (s *Store) submit(l wait.Limit, e wire.Entry, ttl time.Duration) (*heartbeat, error) {
 	s.mu.Lock()
 	ss := s.session.Load()
-	if ss != nil && len(ss.queue) >= maxQueuedBeats {
+	if ss != nil && len(ss.queue) >= maxQueuedHeartbeats {
 		oldest := ss.queue[0]
 		s.mu.Unlock()
 		return nil, l.For(oldest.done)
@@ -232,7 +275,8 @@ func expiry(now int64, ttl time.Duration) int64 {
 
 func (s *Store) checkSize(e *wire.Entry) error {
 	size := weight(e.Key, e.Value)
-	// A deletion that does not fit still raises a floor.
+	// A deletion is allowed even if it does not fit, because evicting it raises a
+	// floor, which keeps older writes out just as well.
 	if size > s.config.MaxBytes && e.State == wire.Present {
 		return fmt.Errorf("%w: the entry takes %d bytes, and Config.CacheBytes is %d", broker.ErrTooLarge, size, s.config.MaxBytes)
 	}
@@ -242,7 +286,8 @@ func (s *Store) checkSize(e *wire.Entry) error {
 	return nil
 }
 
-// await returns a session that serves reads.
+// await starts the Store if necessary, and waits for a session that serves
+// reads.
 func (s *Store) await(l wait.Limit) (ss *session, err error) {
 	serving := func() bool {
 		ss = s.session.Load()
@@ -267,26 +312,27 @@ func (s *Store) await(l wait.Limit) (ss *session, err error) {
 	return ss, cause
 }
 
-// unavailable says why there is no lease.
+// unavailable returns the reason why this replica holds no lease.
 func (s *Store) unavailable() error {
 	if s.ctx.Err() != nil {
 		return broker.ErrClosed
 	}
-	s.mu.Lock()
-	sub := s.sub
-	s.mu.Unlock()
-	if err := cmp.Or(s.config.Roster.Err(), sub.Err(), s.config.Cluster.Refusal(s.config.Topic)); err != nil {
+	var refused error
+	if sub := s.sub.Load(); sub != nil {
+		refused = sub.Err()
+	}
+	if err := cmp.Or(s.config.Roster.Err(), refused, s.config.Cluster.Refusal(s.config.Topic)); err != nil {
 		return err
 	}
 	return errors.New("the cache is not in sync; it needs more than half of the nsqd, or half with the first by address")
 }
 
-// Close waits within drain until the other replicas have their copies, and then
-// gives up the lease within goodbye.
+// Close first waits, within drain, until the other replicas have their copies.
+// It then tells them, within goodbye, that this replica has given up its lease.
 func (s *Store) Close(drain, goodbye wait.Limit) {
 	if s.started.Load() {
-		ctx, cancel := drain.Within(patience)
-		for !s.dispensable() && wait.Sleep(ctx, 10*time.Millisecond, nil) {
+		ctx, cancel := drain.Within(peerTimeout)
+		for s.copyNeeded() && wait.Sleep(ctx, 10*time.Millisecond, nil) {
 			continue
 		}
 		cancel()
@@ -294,11 +340,10 @@ func (s *Store) Close(drain, goodbye wait.Limit) {
 
 	s.mu.Lock()
 	s.stop()
-	s.end()
-	sub := s.sub
-	s.mu.Unlock()
-	s.changed.Broadcast()
-	if sub == nil {
+	s.endSession()
+	s.effects.changed = true
+	s.unlockAndFlush()
+	if !s.started.Load() {
 		return
 	}
 	s.running.Wait()
@@ -306,25 +351,32 @@ func (s *Store) Close(drain, goodbye wait.Limit) {
 	for _, n := range s.config.Cluster.Nodes() {
 		n.Post(s.config.Topic, bye)
 	}
-	ctx, cancel := goodbye.Within(beatInterval)
+	ctx, cancel := goodbye.Within(heartbeatInterval)
 	defer cancel()
-	sub.Close(wait.On(ctx))
+	s.sub.Load().Close(wait.On(ctx))
 	_ = s.loads.Wait(wait.On(ctx)) // their contexts are cancelled
 }
 
-// dispensable reports whether no other replica still needs this one's copy.
-func (s *Store) dispensable() bool {
+// copyNeeded reports whether this replica has a copy of the cache that another
+// replica has yet to receive.
+func (s *Store) copyNeeded() bool {
+	siblings := s.siblings()
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if ss := s.session.Load(); ss == nil || !ss.serves(s.clock.local()) {
-		return true
+		return false
 	}
-	for _, m := range s.config.Roster.View().Siblings(s.config.Name, s.config.Token) {
+	for _, m := range siblings {
 		if p := s.peers[m.Token]; !m.Leaving && (p == nil || !p.synced) {
-			return false
+			return true
 		}
 	}
-	return s.donations == 0
+	return s.outgoingCopies > 0
+}
+
+// siblings returns the other instances of this service. The caller must not hold mu.
+func (s *Store) siblings() []*roster.Member {
+	return s.config.Roster.View().Siblings(s.config.Name, s.config.Token)
 }
 
 func seal(body []byte, f *wire.Frame) []byte { return wire.Seal(f.Append(body)) }
