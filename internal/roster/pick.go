@@ -13,7 +13,7 @@ import (
 // ErrGone means that the instance to which a message was addressed is no more.
 var ErrGone = errors.New("the instance is gone")
 
-var errAwaited = errors.New("waiting for the receivers to connect to nsqd")
+var errPending = errors.New("waiting for the receivers to connect to nsqd")
 
 // An Audience says who must get what is published.
 type Audience struct {
@@ -29,7 +29,7 @@ type Audience struct {
 
 // A score says how unfit a node is. The fields are in order of weight.
 type score struct {
-	awaited int // consumers that should be there in a moment
+	pending int // consumers that should be there in a moment
 	missing int // consumers that only other nodes reach
 	lag     time.Duration
 	rank    uint64
@@ -37,8 +37,8 @@ type score struct {
 
 func (s score) better(other score) bool {
 	switch {
-	case s.awaited != other.awaited:
-		return s.awaited < other.awaited
+	case s.pending != other.pending:
+		return s.pending < other.pending
 	case s.missing != other.missing:
 		return s.missing < other.missing
 	case s.lag != other.lag:
@@ -53,8 +53,8 @@ func (s score) better(other score) bool {
 // content type.
 func (r *Roster) Pick(topic string, a Audience) (n *broker.Node, generation int, err error) {
 	now := time.Now()
-	if !r.current(now) {
-		return nil, 0, cmp.Or(r.Err(), errAwaited)
+	if !r.hasLease(now) {
+		return nil, 0, cmp.Or(r.Err(), errPending)
 	}
 	r.mu.Lock()
 	defer r.mu.Unlock()
@@ -62,28 +62,28 @@ func (r *Roster) Pick(topic string, a Audience) (n *broker.Node, generation int,
 		return nil, 0, ErrGone
 	}
 	if a.Instance != 0 && r.table.members[a.Instance] == nil {
-		return nil, 0, errAwaited
+		return nil, 0, errPending
 	}
-	var best *path
+	var best *attachment
 	var bestScore score
-	paths := *r.synced.Load()
-	for _, p := range paths {
+	attachments := *r.synced.Load()
+	for _, p := range attachments {
 		if !p.alive(now) {
 			continue
 		}
 		s := r.score(p, a, now)
-		if len(paths) > 1 {
+		if len(attachments) > 1 {
 			s.lag, s.rank = p.node.Lag(now), r.rank(p.node, topic, a)
 		}
 		if best == nil || s.better(bestScore) {
 			best, bestScore = p, s
 		}
 	}
-	if best == nil || bestScore.awaited > 0 {
+	if best == nil || bestScore.pending > 0 {
 		r.Hurry()
-		return nil, 0, errAwaited
+		return nil, 0, errPending
 	}
-	return best.node, len(r.table.served[a.ContentType]), nil
+	return best.node, len(r.table.services[a.ContentType]), nil
 }
 
 // Gone reports whether an instance that was heard through a node is no more.
@@ -94,21 +94,21 @@ func (r *Roster) Gone(token uint64, via *broker.Node) bool {
 }
 
 func (r *Roster) gone(token uint64, via *broker.Node) bool {
-	if _, left := r.table.left[token]; left {
+	if _, left := r.table.tombstones[token]; left {
 		return true
 	}
 	// A request can arrive before the introductions on its node are over.
 	synced := *r.synced.Load()
-	meeting := len(synced) < len(r.paths) ||
-		via != nil && via.Connected() && !slices.ContainsFunc(synced, func(p *path) bool { return p.node == via })
-	return r.table.members[token] == nil && !meeting
+	syncing := len(synced) < len(r.attachments) ||
+		via != nil && via.Connected() && !slices.ContainsFunc(synced, func(p *attachment) bool { return p.node == via })
+	return r.table.members[token] == nil && !syncing
 }
 
-func (r *Roster) score(p *path, a Audience, now time.Time) (s score) {
+func (r *Roster) score(p *attachment, a Audience, now time.Time) (s score) {
 	if a.Instance != 0 {
 		// An inbox is there whatever else its owner is subscribing to.
 		if _, on := r.table.members[a.Instance].on[p.node]; !on && a.Instance != r.config.Token {
-			s.awaited++
+			s.pending++
 		}
 		return s
 	}
@@ -119,17 +119,17 @@ func (r *Roster) score(p *path, a Audience, now time.Time) (s score) {
 		var here, elsewhere, changing bool
 		for _, member := range c.Members {
 			m := r.table.members[member.Token]
-			here = m.isOn(p.node) || m.Token == r.config.Token
+			here = m.readyOn(p.node) || m.Token == r.config.Token
 			if here {
 				break
 			}
 			elsewhere = elsewhere || len(m.on) > 0
-			changing = changing || len(m.on) > 0 && now.Sub(m.changed) < grace
+			changing = changing || len(m.on) > 0 && now.Sub(m.changed) < absenceTimeout
 		}
 		switch {
 		case here:
-		case changing || now.Sub(p.opened) < grace:
-			s.awaited++
+		case changing || now.Sub(p.opened) < absenceTimeout:
+			s.pending++
 		case elsewhere:
 			s.missing++
 		}

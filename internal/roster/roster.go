@@ -32,9 +32,9 @@ const (
 	Lease     = 3 * time.Second
 	heartbeat = time.Second
 	maxSkew   = time.Second
-	// burst is the RDY count. It is small so that, when hundreds start at once,
+	// maxInFlight is the RDY count. It is small so that, when hundreds start at once,
 	// the work waits in nsqd and does not crowd out the heartbeats.
-	burst = 4
+	maxInFlight = 4
 )
 
 // Config describes the instance that a Roster belongs to.
@@ -64,35 +64,35 @@ type Roster struct {
 	stop    context.CancelFunc
 	running sync.WaitGroup
 
-	view     atomic.Pointer[View]    // nil when out of date
-	synced   atomic.Pointer[[]*path] // replaced under mu
+	view     atomic.Pointer[View]          // nil when out of date
+	synced   atomic.Pointer[[]*attachment] // replaced under mu
 	lastPoll atomic.Pointer[time.Time]
 
-	mu     sync.Mutex
-	table  *table[*broker.Node]
-	paths  map[*broker.Node]*path
-	rounds map[*round]struct{}
-	seq    uint64
+	mu          sync.Mutex
+	table       *table[*broker.Node]
+	attachments map[*broker.Node]*attachment
+	rounds      map[*round]struct{}
+	seq         uint64
 }
 
 // New returns a Roster that follows the cluster once that is started.
 func New(config Config) *Roster {
 	r := &Roster{
-		config:  config,
-		topic:   config.Space.Roster(),
-		header:  wire.Header{Kind: wire.Roster, Token: config.Token, Name: config.Name, ID: config.ID},
-		pollNow: wait.NewWakeup(),
-		table:   newTable[*broker.Node](),
-		paths:   map[*broker.Node]*path{},
-		rounds:  map[*round]struct{}{},
+		config:      config,
+		topic:       config.Space.Roster(),
+		header:      wire.Header{Kind: wire.Roster, Token: config.Token, Name: config.Name, ID: config.ID},
+		pollNow:     wait.NewWakeup(),
+		table:       newTable[*broker.Node](),
+		attachments: map[*broker.Node]*attachment{},
+		rounds:      map[*round]struct{}{},
 	}
 	r.ctx, r.stop = context.WithCancel(context.Background())
-	r.synced.Store(new([]*path))
+	r.synced.Store(new([]*attachment))
 	r.lastPoll.Store(new(time.Now()))
-	r.table.learn(&r.header, wire.Profile{Born: time.Now().UnixNano(), Version: 1}, time.Now())
+	r.table.updateProfile(&r.header, wire.Profile{Born: time.Now().UnixNano(), Version: 1}, time.Now())
 	r.sub = config.Cluster.Subscribe(broker.Feed{
 		Topic: r.topic, Channel: names.Own(config.Name, config.Token),
-		Ready: burst, Heartbeat: heartbeat, Essential: true,
+		Ready: maxInFlight, Heartbeat: heartbeat, Essential: true,
 		Receive: func(link *broker.Link, m *nsq.Message) {
 			if b, err := wire.Decode(m.Body); err == nil {
 				r.Receive(link.Node, b)
@@ -101,7 +101,7 @@ func New(config Config) *Roster {
 		},
 	})
 	r.running.Go(r.followNodes)
-	r.running.Go(r.watch)
+	r.running.Go(r.pollLoop)
 	r.running.Go(r.reap)
 	return r
 }
@@ -127,7 +127,7 @@ func (r *Roster) lockedView() *View {
 func (r *Roster) SaidGoodbye(token uint64) bool {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	_, left := r.table.left[token]
+	_, left := r.table.tombstones[token]
 	return left
 }
 
@@ -143,11 +143,11 @@ func (r *Roster) Update(ctx context.Context, change func(*wire.Profile)) error {
 		r.mu.Unlock()
 		return err
 	}
-	r.table.learn(&r.header, p, time.Now())
+	r.table.updateProfile(&r.header, p, time.Now())
 	r.view.Store(nil)
 	waiting := map[uint64]bool{}
 	for token, m := range r.table.members {
-		waiting[token] = !m.Gone && len(r.paths) > 0
+		waiting[token] = !m.Gone && len(r.attachments) > 0
 	}
 	round := r.ask(nil, waiting)
 	r.mu.Unlock()
@@ -175,17 +175,17 @@ func (r *Roster) Close(l wait.Limit) {
 	p.Version++
 	r.seq++
 	body := wire.Seal((&wire.Note{Profile: p, Seq: r.seq}).Append(r.header.Begin(nil)))
-	r.synced.Store(new([]*path))
+	r.synced.Store(new([]*attachment))
 	r.mu.Unlock()
 	r.changed.Broadcast()
 
-	var telling sync.WaitGroup
+	var publishes sync.WaitGroup
 	for _, n := range r.config.Cluster.Nodes() {
 		if n.Attachment() != 0 && !n.Stalled(time.Now()) {
-			telling.Go(func() { _, _ = n.Publish(l, r.topic, broker.Message{Body: body}) }) // unheard, it looks like a crash
+			publishes.Go(func() { _, _ = n.Publish(l, r.topic, broker.Message{Body: body}) }) // unheard, it looks like a crash
 		}
 	}
-	telling.Wait()
+	publishes.Wait()
 	r.sub.Close(l)
 }
 
@@ -198,10 +198,10 @@ func (r *Roster) Receive(node *broker.Node, b wire.Bundle) {
 	r.config.ClusterSizeHeard(note.Nodes)
 	now := time.Now()
 	r.mu.Lock()
-	if r.table.learn(&b.Header, note.Profile, now) {
+	if r.table.updateProfile(&b.Header, note.Profile, now) {
 		r.view.Store(nil)
 	}
-	r.table.heard(b.Token, node, &note, now)
+	r.table.updatePresence(b.Token, node, &note, now)
 	r.answered(b.Token, node, &note, now)
 	// A change comes through every node under one Seq, and needs one answer.
 	if m := r.table.members[b.Token]; note.Ask && m != nil && m.answered != note.Seq && r.ctx.Err() == nil {
@@ -214,7 +214,7 @@ func (r *Roster) Receive(node *broker.Node, b wire.Bundle) {
 	case note.Alarm:
 		r.pollNow.Send()
 	case note.Gone:
-		time.AfterFunc(linger, func() { r.expire(false) })
+		time.AfterFunc(removalDelay, func() { r.expire(false) })
 	case note.Cache && b.Name == r.config.Name:
 		r.config.CacheUsed()
 	}

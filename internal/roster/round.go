@@ -12,11 +12,11 @@ import (
 )
 
 const (
-	// askAgain is how long a round waits before it asks those who have not answered.
-	askAgain = 750 * time.Millisecond
-	// few is how many of them it asks singly. When more are silent, the colony is
+	// resendInterval is how long a round waits before it asks those who have not answered.
+	resendInterval = 750 * time.Millisecond
+	// maxResends is how many of them it asks singly. When more are silent, the colony is
 	// most likely overloaded, and a question to each would add to that.
-	few = 8
+	maxResends = 8
 )
 
 // A round is a note to everyone, and the wait for their answers.
@@ -33,7 +33,7 @@ type round struct {
 // holds mu.
 func (r *Roster) ask(node *broker.Node, waiting map[uint64]bool) *round {
 	maps.DeleteFunc(waiting, func(token uint64, waits bool) bool {
-		_, left := r.table.left[token]
+		_, left := r.table.tombstones[token]
 		return !waits || left || token == r.config.Token
 	})
 	r.seq++
@@ -42,7 +42,7 @@ func (r *Roster) ask(node *broker.Node, waiting map[uint64]bool) *round {
 		close(round.done)
 	}
 	r.rounds[round] = struct{}{}
-	for n := range r.paths {
+	for n := range r.attachments {
 		if node == nil || n == node {
 			r.tell(n, r.topic, wire.Note{Seq: round.seq, Ask: true})
 		}
@@ -56,14 +56,14 @@ func (r *Roster) await(ctx context.Context, round *round) {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	defer context.AfterFunc(r.ctx, cancel)()
-	for pause := askAgain; pause > 0; {
+	for pause := resendInterval; pause > 0; {
 		alive := wait.Sleep(ctx, pause, round.done)
 		r.mu.Lock()
 		silence := time.Since(round.heard)
-		if pause = min(askAgain, Lease-silence); !alive || len(round.waiting) == 0 || pause <= 0 {
+		if pause = min(resendInterval, Lease-silence); !alive || len(round.waiting) == 0 || pause <= 0 {
 			pause = 0
 			delete(r.rounds, round)
-		} else if silence >= askAgain/2 {
+		} else if silence >= resendInterval/2 {
 			r.remind(round)
 		}
 		r.mu.Unlock()
@@ -72,17 +72,17 @@ func (r *Roster) await(ctx context.Context, round *round) {
 
 // remind asks the silent again, and has the channel lists checked for them.
 func (r *Roster) remind(round *round) {
-	if len(round.waiting) <= few {
+	if len(round.waiting) <= maxResends {
 		r.pollNow.Send()
 	}
 	asked := 0
 	for token := range round.waiting {
 		asked++
-		if asked > few {
+		if asked > maxResends {
 			return
 		}
-		for n := range r.paths {
-			if m := r.table.members[token]; n == round.node || round.node == nil && m != nil && m.isOn(n) {
+		for n := range r.attachments {
+			if m := r.table.members[token]; n == round.node || round.node == nil && m != nil && m.readyOn(n) {
 				r.tell(n, names.Inbox(token), wire.Note{Ask: true})
 			}
 		}
@@ -100,12 +100,12 @@ func (r *Roster) answered(token uint64, node *broker.Node, note *wire.Note, now 
 			if round.waiting[token] && !note.Gone {
 				round.heard = now
 			}
-			round.excuse(token)
+			round.stopWaitingFor(token)
 		}
 	}
 }
 
-func (round *round) excuse(token uint64) {
+func (round *round) stopWaitingFor(token uint64) {
 	if round.waiting[token] {
 		delete(round.waiting, token)
 		if len(round.waiting) == 0 {

@@ -20,51 +20,51 @@ var (
 // withPeer returns a table that has heard one peer through the given nodes.
 func withPeer(nodes ...string) *table[string] {
 	tb := newTable[string]()
-	tb.learn(&wire.Header{Token: self}, wire.Profile{Version: 1}, epoch)
+	tb.updateProfile(&wire.Header{Token: self}, wire.Profile{Version: 1}, epoch)
 	note := wire.Note{Profile: wire.Profile{Version: 1, Subs: []wire.Sub{{ContentType: "ants", Shared: true}}}, Seq: 5, Ready: true}
-	tb.learn(peerHeader, note.Profile, epoch)
+	tb.updateProfile(peerHeader, note.Profile, epoch)
 	for _, node := range nodes {
-		tb.heard(peer, node, &note, epoch)
+		tb.updatePresence(peer, node, &note, epoch)
 	}
 	return tb
 }
 
 // survives reports whether the peer is still known after d.
-func survives(tb *table[string], looked bool, d time.Duration) bool {
-	tb.expire(self, looked, epoch.Add(d))
+func survives(tb *table[string], polled bool, d time.Duration) bool {
+	tb.expire(self, polled, epoch.Add(d))
 	return tb.view().Knows(peer)
 }
 
 func TestOldNewsChangesNothing(t *testing.T) {
 	tb := withPeer("east")
 
-	assert.False(t, tb.learn(peerHeader, wire.Profile{Version: 1}, epoch))
-	tb.heard(peer, "east", &wire.Note{Seq: 4}, epoch)
-	_, vanished := tb.listed("east", nil, epoch.Add(-time.Second))
+	assert.False(t, tb.updateProfile(peerHeader, wire.Profile{Version: 1}, epoch))
+	tb.updatePresence(peer, "east", &wire.Note{Seq: 4}, epoch)
+	_, vanished := tb.applyChannelList("east", nil, epoch.Add(-time.Second))
 
 	assert.False(t, vanished, "the list is older than the note")
-	assert.True(t, tb.members[peer].isOn("east"))
+	assert.True(t, tb.members[peer].readyOn("east"))
 	assert.Len(t, tb.view().Consumers("ants"), 1)
 }
 
 func TestAMemberIsLostAfterTheGraceOnNoNode(t *testing.T) {
 	tb := withPeer("east", "west")
-	_, vanished := tb.listed("east", nil, epoch.Add(time.Second))
+	_, vanished := tb.applyChannelList("east", nil, epoch.Add(time.Second))
 	assert.True(t, vanished)
 	assert.True(t, survives(tb, true, time.Second))
 	assert.True(t, survives(tb, true, time.Hour), "one node is enough")
 
-	tb.listed("west", nil, epoch.Add(time.Hour))
+	tb.applyChannelList("west", nil, epoch.Add(time.Hour))
 
 	assert.True(t, survives(tb, true, time.Hour))
-	assert.True(t, survives(tb, true, time.Hour+grace-1))
-	assert.False(t, survives(tb, true, time.Hour+grace))
+	assert.True(t, survives(tb, true, time.Hour+absenceTimeout-1))
+	assert.False(t, survives(tb, true, time.Hour+absenceTimeout))
 	assert.True(t, tb.view().Knows(self))
 }
 
 func TestNobodyIsBlamedWhileWeCannotSee(t *testing.T) {
 	tb := withPeer("east")
-	tb.forget("east")
+	tb.dropNode("east")
 
 	assert.True(t, survives(tb, false, 0))
 	assert.True(t, survives(tb, false, time.Hour))
@@ -73,25 +73,25 @@ func TestNobodyIsBlamedWhileWeCannotSee(t *testing.T) {
 
 func TestAGoodbyeIsFinal(t *testing.T) {
 	tb := withPeer("east")
-	tb.learn(peerHeader, wire.Profile{Version: 3, Leaving: true, Gone: true}, epoch)
+	tb.updateProfile(peerHeader, wire.Profile{Version: 3, Leaving: true, Gone: true}, epoch)
 
 	assert.Empty(t, tb.view().Consumers("ants"))
 	assert.True(t, tb.view().MayAnswer("hill", "ants"), "its last responses may be on their way")
-	assert.True(t, survives(tb, false, linger-1))
-	assert.False(t, survives(tb, false, linger))
-	assert.False(t, tb.learn(peerHeader, wire.Profile{Version: 2}, epoch.Add(linger)), "a late note does not revive it")
+	assert.True(t, survives(tb, false, removalDelay-1))
+	assert.False(t, survives(tb, false, removalDelay))
+	assert.False(t, tb.updateProfile(peerHeader, wire.Profile{Version: 2}, epoch.Add(removalDelay)), "a late note does not revive it")
 }
 
 func TestStrangersAndOutdatedMembersAreInDoubt(t *testing.T) {
 	const stranger = 3
 	tb, tokens := withPeer("east"), map[uint64]bool{peer: true, stranger: true}
-	doubtful, _ := tb.listed("east", tokens, epoch)
-	assert.Equal(t, []uint64{stranger}, doubtful)
+	unconfirmed, _ := tb.applyChannelList("east", tokens, epoch)
+	assert.Equal(t, []uint64{stranger}, unconfirmed)
 
-	tb.learn(peerHeader, wire.Profile{Version: 2}, epoch) // through another node
+	tb.updateProfile(peerHeader, wire.Profile{Version: 2}, epoch) // through another node
 
-	doubtful, _ = tb.listed("east", tokens, epoch)
-	assert.ElementsMatch(t, []uint64{peer, stranger}, doubtful)
+	unconfirmed, _ = tb.applyChannelList("east", tokens, epoch)
+	assert.ElementsMatch(t, []uint64{peer, stranger}, unconfirmed)
 }
 
 func TestAViewGroupsReplicasThatShareAChannel(t *testing.T) {
@@ -101,7 +101,7 @@ func TestAViewGroupsReplicasThatShareAChannel(t *testing.T) {
 		shared, endless bool
 	}{{"uni", "a", true, false}, {"uni", "b", true, true}, {"multi", "twin", false, false}, {"multi", "twin", false, false}} {
 		profile := wire.Profile{Born: int64(10 - i), Version: 1, Subs: []wire.Sub{{ContentType: "ants", Shared: m.shared, Endless: m.endless}}}
-		tb.learn(&wire.Header{Token: uint64(i), Name: m.name, ID: m.id}, profile, epoch)
+		tb.updateProfile(&wire.Header{Token: uint64(i), Name: m.name, ID: m.id}, profile, epoch)
 	}
 
 	v := tb.view()

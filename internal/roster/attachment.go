@@ -14,17 +14,17 @@ import (
 	"github.com/colonymq/colony/internal/wire"
 )
 
-// A path is one unbroken attachment to one nsqd.
-type path struct {
-	node       *broker.Node
-	attachment uint64
-	link       *broker.Link
-	opened     time.Time
-	close      context.CancelFunc
+// A attachment is one unbroken attachment to one nsqd.
+type attachment struct {
+	node   *broker.Node
+	id     uint64
+	link   *broker.Link
+	opened time.Time
+	close  context.CancelFunc
 }
 
-func (p *path) alive(now time.Time) bool {
-	return p.node.Attachment() == p.attachment && p.link.Alive(now)
+func (p *attachment) alive(now time.Time) bool {
+	return p.node.Attachment() == p.id && p.link.Alive(now)
 }
 
 // followNodes keeps one path for each attached node.
@@ -33,39 +33,39 @@ func (r *Roster) followNodes() {
 		defer r.changed.Broadcast()
 		r.mu.Lock()
 		defer r.mu.Unlock()
-		for n, p := range r.paths {
-			if n.Attachment() != p.attachment {
+		for n, p := range r.attachments {
+			if n.Attachment() != p.id {
 				p.close()
-				delete(r.paths, n)
-				r.table.forget(n)
-				r.synced.Store(new(slices.DeleteFunc(slices.Clone(*r.synced.Load()), func(q *path) bool { return q == p })))
+				delete(r.attachments, n)
+				r.table.dropNode(n)
+				r.synced.Store(new(slices.DeleteFunc(slices.Clone(*r.synced.Load()), func(q *attachment) bool { return q == p })))
 			}
 		}
 		for _, n := range r.config.Cluster.Nodes() {
-			if attachment := n.Attachment(); attachment != 0 && r.paths[n] == nil {
-				r.openPath(n, attachment)
+			if id := n.Attachment(); id != 0 && r.attachments[n] == nil {
+				r.openAttachment(n, id)
 			}
 		}
 		return false
 	})
 }
 
-func (r *Roster) openPath(n *broker.Node, attachment uint64) {
+func (r *Roster) openAttachment(n *broker.Node, id uint64) {
 	link := r.sub.Links()[n]
 	if link == nil {
 		return // detached again already
 	}
 	ctx, cancel := context.WithCancel(r.ctx)
-	p := &path{node: n, attachment: attachment, link: link, opened: time.Now(), close: cancel}
-	r.paths[n] = p
-	r.running.Go(func() { r.greet(ctx, p) })
+	p := &attachment{node: n, id: id, link: link, opened: time.Now(), close: cancel}
+	r.attachments[n] = p
+	r.running.Go(func() { r.syncAttachment(ctx, p) })
 }
 
-// greet introduces this instance on a new path, which is synced once everyone
+// syncAttachment introduces this instance on a new path, which is synced once everyone
 // there has answered.
-func (r *Roster) greet(ctx context.Context, p *path) {
-	for r.introduce(ctx, p.node) != nil {
-		if !wait.Sleep(ctx, askAgain, nil) {
+func (r *Roster) syncAttachment(ctx context.Context, p *attachment) {
+	for r.handshake(ctx, p.node) != nil {
+		if !wait.Sleep(ctx, resendInterval, nil) {
 			return
 		}
 	}
@@ -77,7 +77,7 @@ func (r *Roster) greet(ctx context.Context, p *path) {
 	r.changed.Broadcast()
 }
 
-func (r *Roster) introduce(ctx context.Context, n *broker.Node) error {
+func (r *Roster) handshake(ctx context.Context, n *broker.Node) error {
 	tokens, err := n.Owners(ctx, r.topic)
 	if err != nil {
 		return err
@@ -98,10 +98,10 @@ func (r *Roster) introduce(ctx context.Context, n *broker.Node) error {
 	return err
 }
 
-// current reports whether the roster holds a lease: nothing that another
+// hasLease reports whether the roster holds a lease: nothing that another
 // instance has finished announcing can be missing from it.
-func (r *Roster) current(now time.Time) bool {
-	return slices.ContainsFunc(*r.synced.Load(), func(p *path) bool { return p.alive(now) })
+func (r *Roster) hasLease(now time.Time) bool {
+	return slices.ContainsFunc(*r.synced.Load(), func(p *attachment) bool { return p.alive(now) })
 }
 
 // Err returns nil if the roster is current, and otherwise the reason.
@@ -109,7 +109,7 @@ func (r *Roster) Err() error {
 	switch {
 	case r.ctx.Err() != nil:
 		return broker.ErrClosed
-	case r.current(time.Now()):
+	case r.hasLease(time.Now()):
 		return nil
 	}
 	if err := cmp.Or(r.config.Cluster.Refusal(r.topic, names.Inbox(r.config.Token)), r.config.Cluster.Err()); err != nil {
@@ -121,7 +121,7 @@ func (r *Roster) Err() error {
 // Await returns once the roster is current. It gives up early if waiting
 // cannot help.
 func (r *Roster) Await(l wait.Limit, now time.Time) error {
-	if r.current(now) {
+	if r.hasLease(now) {
 		return nil
 	}
 	var cause error
@@ -141,7 +141,7 @@ func (r *Roster) Join(l wait.Limit) error {
 	defer cancel()
 	_ = r.changed.Until(wait.On(ctx), func() bool { // one node is enough to go on with
 		return !slices.ContainsFunc(r.config.Cluster.Nodes(), func(n *broker.Node) bool {
-			return n.Err() == nil && !slices.ContainsFunc(*r.synced.Load(), func(p *path) bool { return p.node == n })
+			return n.Err() == nil && !slices.ContainsFunc(*r.synced.Load(), func(p *attachment) bool { return p.node == n })
 		})
 	})
 	r.mu.Lock()

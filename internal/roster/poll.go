@@ -26,8 +26,8 @@ func (r *Roster) Hurry() {
 	}
 }
 
-// watch finds the members that went without a goodbye.
-func (r *Roster) watch() {
+// pollLoop finds the members that went without a goodbye.
+func (r *Roster) pollLoop() {
 	for pause := minPoll; ; {
 		due := time.Now().Add(pause)
 		if !wait.Sleep(r.ctx, pause, r.pollNow) {
@@ -46,12 +46,12 @@ func (r *Roster) watch() {
 }
 
 // poll reads the channel list of every path, and reports whether it got any.
-func (r *Roster) poll(raiseAlarm bool) (looked bool) {
+func (r *Roster) poll(raiseAlarm bool) (polled bool) {
 	ctx, cancel := context.WithTimeout(r.ctx, time.Second)
 	defer cancel()
 	var polls sync.WaitGroup
 	r.mu.Lock()
-	for n := range r.paths {
+	for n := range r.attachments {
 		polls.Go(func() {
 			asked := time.Now()
 			tokens, err := n.Owners(ctx, r.topic)
@@ -61,21 +61,21 @@ func (r *Roster) poll(raiseAlarm bool) (looked bool) {
 			delete(tokens, r.config.Token)
 			r.mu.Lock()
 			defer r.mu.Unlock()
-			looked = true
-			doubtful, vanished := r.table.listed(n, tokens, asked)
+			polled = true
+			unconfirmed, vanished := r.table.applyChannelList(n, tokens, asked)
 			if vanished && raiseAlarm {
 				r.tell(n, r.topic, wire.Note{Alarm: true})
 			}
 			if len(r.rounds) > 0 {
-				doubtful = nil // they are being asked already
+				unconfirmed = nil // they are being asked already
 			}
-			for _, token := range doubtful {
+			for _, token := range unconfirmed {
 				r.tell(n, names.Inbox(token), wire.Note{Ask: true})
 			}
 			for round := range r.rounds {
 				for token := range round.waiting {
 					if round.node == n && !tokens[token] && round.sent.Before(asked) {
-						round.excuse(token)
+						round.stopWaitingFor(token)
 					}
 				}
 			}
@@ -83,17 +83,17 @@ func (r *Roster) poll(raiseAlarm bool) (looked bool) {
 	}
 	r.mu.Unlock()
 	polls.Wait()
-	return looked
+	return polled
 }
 
 // expire removes those whose time is up, and returns when to look again.
-func (r *Roster) expire(looked bool) (next time.Time) {
+func (r *Roster) expire(polled bool) (next time.Time) {
 	r.mu.Lock()
-	removed, next := r.table.expire(r.config.Token, looked, time.Now())
+	removed, next := r.table.expire(r.config.Token, polled, time.Now())
 	for _, m := range removed {
 		r.view.Store(nil)
 		for round := range r.rounds {
-			round.excuse(m.Token)
+			round.stopWaitingFor(m.Token)
 		}
 	}
 	r.mu.Unlock()
