@@ -113,10 +113,10 @@ func (r *Roster) View() *View {
 	}
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	return r.lockedView()
+	return r.viewLocked()
 }
 
-func (r *Roster) lockedView() *View {
+func (r *Roster) viewLocked() *View {
 	if r.view.Load() == nil {
 		r.view.Store(r.table.view())
 	}

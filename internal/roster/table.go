@@ -77,6 +77,12 @@ func (t *table[N]) updateProfile(h *wire.Header, p wire.Profile, now time.Time) 
 	return true
 }
 
+// saidGoodbye reports whether an instance said goodbye within about tombstoneTTL.
+func (t *table[N]) saidGoodbye(token uint64) bool {
+	_, ok := t.tombstones[token]
+	return ok
+}
+
 // updatePresence notes that a member spoke through an nsqd.
 func (t *table[N]) updatePresence(token uint64, node N, n *wire.Note, now time.Time) {
 	if r := t.members[token]; r != nil && n.Seq >= r.on[node].seq {
