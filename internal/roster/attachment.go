@@ -3,8 +3,6 @@ package roster
 import (
 	"cmp"
 	"context"
-	"errors"
-	"fmt"
 	"slices"
 	"time"
 
@@ -14,137 +12,106 @@ import (
 	"github.com/colonymq/colony/internal/wire"
 )
 
-// A attachment is one unbroken attachment to one nsqd.
+// An attachment is one uninterrupted period in which publishing and every
+// subscription work on one nsqd.
 type attachment struct {
 	node   *broker.Node
-	id     uint64
-	link   *broker.Link
+	id     uint64       // what node.Attachment returns during this period
+	link   *broker.Link // the subscription to the roster topic
 	opened time.Time
-	close  context.CancelFunc
+	cancel context.CancelFunc // stops syncAttachment; only updateAttachments uses it
 }
 
-func (p *attachment) alive(now time.Time) bool {
-	return p.node.Attachment() == p.id && p.link.Alive(now)
+func (at *attachment) alive(now time.Time) bool {
+	return at.node.Attachment() == at.id && at.link.Alive(now)
 }
 
-// followNodes keeps one path for each attached node.
+// followNodes updates the attachments whenever the cluster changes, until the
+// roster is closed.
 func (r *Roster) followNodes() {
-	_ = r.config.Cluster.Changed.Until(wait.On(r.ctx), func() bool { // ends with r.ctx
-		defer r.changed.Broadcast()
-		r.mu.Lock()
-		defer r.mu.Unlock()
-		for n, p := range r.attachments {
-			if n.Attachment() != p.id {
-				p.close()
-				delete(r.attachments, n)
-				r.table.dropNode(n)
-				r.synced.Store(new(slices.DeleteFunc(slices.Clone(*r.synced.Load()), func(q *attachment) bool { return q == p })))
-			}
-		}
-		for _, n := range r.config.Cluster.Nodes() {
-			if id := n.Attachment(); id != 0 && r.attachments[n] == nil {
-				r.openAttachment(n, id)
-			}
-		}
+	_ = r.config.Cluster.Changed.Until(wait.On(r.ctx), func() bool { // fails only when r.ctx ends
+		r.updateAttachments()
 		return false
 	})
 }
 
-func (r *Roster) openAttachment(n *broker.Node, id uint64) {
-	link := r.sub.Links()[n]
-	if link == nil {
-		return // detached again already
+// updateAttachments leaves one attachment for each attached node.
+func (r *Roster) updateAttachments() {
+	// The IDs are read before the links. In the other order, a node that
+	// reconnects in between would pair its new ID with its closed link for good.
+	ids := map[*broker.Node]uint64{}
+	for _, n := range r.config.Cluster.Nodes() {
+		ids[n] = n.Attachment()
 	}
-	ctx, cancel := context.WithCancel(r.ctx)
-	p := &attachment{node: n, id: id, link: link, opened: time.Now(), close: cancel}
-	r.attachments[n] = p
-	r.running.Go(func() { r.syncAttachment(ctx, p) })
+	links := r.sub.Links()
+
+	var ended, opened []*attachment
+	r.mu.Lock()
+	for n, at := range r.attachments {
+		if n.Attachment() != at.id {
+			ended = append(ended, at)
+			delete(r.attachments, n)
+			r.table.dropNode(n)
+			r.synced.Store(new(slices.DeleteFunc(slices.Clone(*r.synced.Load()), func(other *attachment) bool { return other == at })))
+		}
+	}
+	for n, id := range ids {
+		// If the node has changed since it was read, followNodes calls again.
+		if id != 0 && id == n.Attachment() && links[n] != nil && r.attachments[n] == nil {
+			r.attachments[n] = &attachment{node: n, id: id, link: links[n], opened: time.Now()}
+			opened = append(opened, r.attachments[n])
+		}
+	}
+	r.mu.Unlock()
+
+	for _, at := range ended {
+		at.cancel()
+	}
+	for _, at := range opened {
+		ctx, cancel := context.WithCancel(r.ctx)
+		at.cancel = cancel
+		r.running.Go(func() { r.syncAttachment(ctx, at) })
+	}
+	r.changed.Broadcast()
 }
 
-// syncAttachment introduces this instance on a new path, which is synced once everyone
-// there has answered.
-func (r *Roster) syncAttachment(ctx context.Context, p *attachment) {
-	for r.handshake(ctx, p.node) != nil {
+// syncAttachment repeats the handshake on a new attachment until it succeeds, and
+// then marks the attachment as synced unless it has ended meanwhile.
+func (r *Roster) syncAttachment(ctx context.Context, at *attachment) {
+	for r.handshake(ctx, at.node) != nil {
 		if !wait.Sleep(ctx, resendInterval, nil) {
 			return
 		}
 	}
 	r.mu.Lock()
-	if ctx.Err() == nil {
-		r.synced.Store(new(append(slices.Clone(*r.synced.Load()), p)))
+	if ctx.Err() == nil && r.attachments[at.node] == at {
+		r.synced.Store(new(append(slices.Clone(*r.synced.Load()), at)))
 	}
 	r.mu.Unlock()
 	r.changed.Broadcast()
 }
 
+// handshake sends this instance's profile to the peers on a node, and waits for
+// their answers, which carry their profiles.
 func (r *Roster) handshake(ctx context.Context, n *broker.Node) error {
 	tokens, err := n.Owners(ctx, r.topic)
 	if err != nil {
 		return err
 	}
 	r.mu.Lock()
-	round := r.ask(n, tokens)
+	rd, notes := r.startRoundLocked(n, tokens)
 	r.mu.Unlock()
+	r.send(notes...)
 
-	// Notes are sent without waiting for nsqd. Its answer to one more, to our own
-	// inbox, shows that we may publish to inboxes and that the first has passed.
+	// send does not wait for nsqd, so publish an empty bundle to our own inbox
+	// behind the note. nsqd answers in order: its answer shows that it has dealt
+	// with the note, and that this instance may publish to inboxes.
 	_, err = n.Publish(wait.On(ctx), names.Inbox(r.config.Token), broker.Message{Body: wire.Seal(r.header.Begin(nil))})
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	if err = cmp.Or(err, n.Refusal(r.topic)); err != nil {
-		cancel()
+		cancel() // makes finishRound discard the round at once
 	}
-	r.await(ctx, round)
+	r.finishRound(ctx, rd)
 	return err
-}
-
-// hasLease reports whether the roster holds a lease: nothing that another
-// instance has finished announcing can be missing from it.
-func (r *Roster) hasLease(now time.Time) bool {
-	return slices.ContainsFunc(*r.synced.Load(), func(p *attachment) bool { return p.alive(now) })
-}
-
-// Err returns nil if the roster is current, and otherwise the reason.
-func (r *Roster) Err() error {
-	switch {
-	case r.ctx.Err() != nil:
-		return broker.ErrClosed
-	case r.hasLease(time.Now()):
-		return nil
-	}
-	if err := cmp.Or(r.config.Cluster.Refusal(r.topic, names.Inbox(r.config.Token)), r.config.Cluster.Err()); err != nil {
-		return err
-	}
-	return errors.New("still waiting for the other instances to answer")
-}
-
-// Await returns once the roster is current. It gives up early if waiting
-// cannot help.
-func (r *Roster) Await(l wait.Limit, now time.Time) error {
-	if r.hasLease(now) {
-		return nil
-	}
-	var cause error
-	if err := r.changed.Until(l, func() bool { cause = r.Err(); return cause == nil || broker.IsFinal(cause) }); err != nil {
-		return fmt.Errorf("%w: %w", err, cause)
-	}
-	return cause
-}
-
-// Join is Await for a new instance. It also gives the other nodes a moment to
-// catch up with the first.
-func (r *Roster) Join(l wait.Limit) error {
-	if err := r.Await(l, time.Now()); err != nil {
-		return err
-	}
-	ctx, cancel := l.Within(time.Second)
-	defer cancel()
-	_ = r.changed.Until(wait.On(ctx), func() bool { // one node is enough to go on with
-		return !slices.ContainsFunc(r.config.Cluster.Nodes(), func(n *broker.Node) bool {
-			return n.Err() == nil && !slices.ContainsFunc(*r.synced.Load(), func(p *attachment) bool { return p.node == n })
-		})
-	})
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	return r.checkSize(r.self().Profile)
 }

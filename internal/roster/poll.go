@@ -2,9 +2,13 @@ package roster
 
 import (
 	"context"
+	"maps"
+	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
+	"github.com/colonymq/colony/internal/broker"
 	"github.com/colonymq/colony/internal/names"
 	"github.com/colonymq/colony/internal/wait"
 	"github.com/colonymq/colony/internal/wire"
@@ -37,53 +41,59 @@ func (r *Roster) pollLoop() {
 		next := r.expire(r.poll(!time.Now().Before(due)))
 
 		r.mu.Lock()
-		pause = wait.Jitter(min(max(minPoll, time.Duration(len(r.table.members))*pollPerMember), maxPoll) * 4 / 5)
+		members := len(r.table.members)
 		r.mu.Unlock()
+		pause = wait.Jitter(min(max(minPoll, time.Duration(members)*pollPerMember), maxPoll) * 4 / 5)
 		if !next.IsZero() {
 			pause = min(pause, time.Until(next))
 		}
 	}
 }
 
-// poll reads the channel list of every path, and reports whether it got any.
-func (r *Roster) poll(raiseAlarm bool) (polled bool) {
+// poll reads the channel list of every attached node, and reports whether it got
+// any. If raiseAlarm is set and a member has vanished, it has the peers poll too.
+func (r *Roster) poll(raiseAlarm bool) bool {
+	r.mu.Lock()
+	nodes := slices.Collect(maps.Keys(r.attachments))
+	r.mu.Unlock()
+
 	ctx, cancel := context.WithTimeout(r.ctx, time.Second)
 	defer cancel()
 	var polls sync.WaitGroup
-	r.mu.Lock()
-	for n := range r.attachments {
+	var polled atomic.Bool
+	for _, n := range nodes {
 		polls.Go(func() {
-			asked := time.Now()
-			tokens, err := n.Owners(ctx, r.topic)
-			if err != nil || !tokens[r.config.Token] {
-				return
-			}
-			delete(tokens, r.config.Token)
-			r.mu.Lock()
-			defer r.mu.Unlock()
-			polled = true
-			unconfirmed, vanished := r.table.applyChannelList(n, tokens, asked)
-			if vanished && raiseAlarm {
-				r.tell(n, r.topic, wire.Note{Alarm: true})
-			}
-			if len(r.rounds) > 0 {
-				unconfirmed = nil // they are being asked already
-			}
-			for _, token := range unconfirmed {
-				r.tell(n, names.Inbox(token), wire.Note{Ask: true})
-			}
-			for round := range r.rounds {
-				for token := range round.waiting {
-					if round.node == n && !tokens[token] && round.sent.Before(asked) {
-						round.stopWaitingFor(token)
-					}
-				}
+			requested := time.Now()
+			// A list that lacks this instance is no evidence that others are gone.
+			if tokens, err := n.Owners(ctx, r.topic); err == nil && tokens[r.config.Token] {
+				delete(tokens, r.config.Token)
+				polled.Store(true)
+				r.send(r.applyChannelList(n, tokens, requested, raiseAlarm)...)
 			}
 		})
 	}
-	r.mu.Unlock()
 	polls.Wait()
-	return polled
+	return polled.Load()
+}
+
+// applyChannelList updates the table and the rounds with the peers that are
+// connected to a node, and returns the notes to send.
+func (r *Roster) applyChannelList(n *broker.Node, tokens map[uint64]bool, requested time.Time, raiseAlarm bool) (notes []outgoing) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	unconfirmed, vanished := r.table.applyChannelList(n, tokens, requested)
+	if vanished && raiseAlarm {
+		notes = append(notes, r.composeLocked(n, r.topic, wire.Note{Alarm: true}))
+	}
+	if len(r.rounds) == 0 { // otherwise a round is asking them already
+		for _, token := range unconfirmed {
+			notes = append(notes, r.composeLocked(n, names.Inbox(token), wire.Note{Ask: true}))
+		}
+	}
+	for rd := range r.rounds {
+		rd.applyChannelList(n, tokens, requested)
+	}
+	return notes
 }
 
 // expire removes those whose time is up, and returns when to look again.
@@ -92,8 +102,8 @@ func (r *Roster) expire(polled bool) (next time.Time) {
 	removed, next := r.table.expire(r.config.Token, polled, time.Now())
 	for _, m := range removed {
 		r.view.Store(nil)
-		for round := range r.rounds {
-			round.stopWaitingFor(m.Token)
+		for rd := range r.rounds {
+			rd.stopWaitingFor(m.Token)
 		}
 	}
 	r.mu.Unlock()

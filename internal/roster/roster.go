@@ -31,7 +31,6 @@ const (
 	// enough heartbeats to distrust its roster, and syncs before it sends.
 	Lease     = 3 * time.Second
 	heartbeat = time.Second
-	maxSkew   = time.Second
 	// maxInFlight is the RDY count. It is small so that, when hundreds start at once,
 	// the work waits in nsqd and does not crowd out the heartbeats.
 	maxInFlight = 4
@@ -68,10 +67,13 @@ type Roster struct {
 	synced   atomic.Pointer[[]*attachment] // replaced under mu
 	lastPoll atomic.Pointer[time.Time]
 
+	// mu guards the fields below, and is never held together with another lock.
+	// Of the broker, its holder calls only getters that read one atomic value.
+	// Notes, logs, signals and callbacks wait until it is released.
 	mu          sync.Mutex
 	table       *table[*broker.Node]
 	attachments map[*broker.Node]*attachment
-	rounds      map[*round]struct{}
+	rounds      map[*round[*broker.Node]]struct{}
 	seq         uint64
 }
 
@@ -84,7 +86,7 @@ func New(config Config) *Roster {
 		pollNow:     wait.NewWakeup(),
 		table:       newTable[*broker.Node](),
 		attachments: map[*broker.Node]*attachment{},
-		rounds:      map[*round]struct{}{},
+		rounds:      map[*round[*broker.Node]]struct{}{},
 	}
 	r.ctx, r.stop = context.WithCancel(context.Background())
 	r.synced.Store(new([]*attachment))
@@ -127,34 +129,58 @@ func (r *Roster) viewLocked() *View {
 func (r *Roster) SaidGoodbye(token uint64) bool {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	_, left := r.table.tombstones[token]
-	return left
+	return r.table.saidGoodbye(token)
 }
 
-// Update changes this instance's profile and tells everyone. It returns when
-// each has answered or has been silent for a Lease, or when ctx ends.
+// Update changes this instance's profile and sends it to every peer. It returns
+// when all have answered, when none has for a Lease, or when ctx ends.
+//
+// change is given a copy of the profile, and must do nothing but modify it: if a
+// concurrent Update finishes first, change is called again with the new profile.
 func (r *Roster) Update(ctx context.Context, change func(*wire.Profile)) error {
+	for {
+		p := r.profile()
+		p.Subs, p.Announces = slices.Clone(p.Subs), slices.Clone(p.Announces)
+		change(&p)
+		p.Version++
+		if err := r.checkSize(p); err != nil {
+			return err
+		}
+		if rd, notes := r.setProfile(p); rd != nil {
+			r.send(notes...)
+			r.finishRound(ctx, rd)
+			return nil
+		}
+	}
+}
+
+// setProfile stores p and starts the round that announces it. It returns nil if
+// another Update has already used p's Version.
+func (r *Roster) setProfile(p wire.Profile) (*round[*broker.Node], []outgoing) {
 	r.mu.Lock()
-	p := r.self().Profile
-	p.Subs, p.Announces = slices.Clone(p.Subs), slices.Clone(p.Announces)
-	change(&p)
-	p.Version++
-	if err := r.checkSize(p); err != nil {
-		r.mu.Unlock()
-		return err
+	defer r.mu.Unlock()
+	if p.Version <= r.profileLocked().Version {
+		return nil, nil
 	}
 	r.table.updateProfile(&r.header, p, time.Now())
 	r.view.Store(nil)
-	waiting := map[uint64]bool{}
+	peers := map[uint64]bool{}
 	for token, m := range r.table.members {
-		waiting[token] = !m.Gone && len(r.attachments) > 0
+		peers[token] = !m.Gone && len(r.attachments) > 0
 	}
-	round := r.ask(nil, waiting)
-	r.mu.Unlock()
-	r.await(ctx, round)
-	return nil
+	return r.startRoundLocked(nil, peers)
 }
 
+// profile returns this instance's profile. The caller must not change its slices.
+func (r *Roster) profile() wire.Profile {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return r.profileLocked()
+}
+
+func (r *Roster) profileLocked() wire.Profile { return r.table.members[r.config.Token].Profile }
+
+// checkSize fails if a note with the profile would be too large for some nsqd.
 func (r *Roster) checkSize(p wire.Profile) error {
 	note := wire.Note{Profile: p}
 	size, limit := len(note.Append(r.header.Begin(nil))), r.config.Cluster.MaxMessage()-32 // room for its counters
@@ -170,15 +196,15 @@ func (r *Roster) Close(l wait.Limit) {
 	r.stop()
 	r.running.Wait()
 	r.mu.Lock()
-	p := r.self().Profile
-	p.Leaving, p.Gone = true, true
-	p.Version++
 	r.seq++
-	body := wire.Seal((&wire.Note{Profile: p, Seq: r.seq}).Append(r.header.Begin(nil)))
+	goodbye := wire.Note{Profile: r.profileLocked(), Seq: r.seq}
 	r.synced.Store(new([]*attachment))
 	r.mu.Unlock()
 	r.changed.Broadcast()
 
+	goodbye.Leaving, goodbye.Gone = true, true
+	goodbye.Version++
+	body := wire.Seal(goodbye.Append(r.header.Begin(nil)))
 	var publishes sync.WaitGroup
 	for _, n := range r.config.Cluster.Nodes() {
 		if n.Attachment() != 0 && !n.Stalled(time.Now()) {
@@ -188,50 +214,6 @@ func (r *Roster) Close(l wait.Limit) {
 	publishes.Wait()
 	r.sub.Close(l)
 }
-
-// Receive takes a roster bundle that came through a node.
-func (r *Roster) Receive(node *broker.Node, b wire.Bundle) {
-	var note wire.Note
-	if b.Kind != wire.Roster || b.Token == r.config.Token || len(b.Records) != 1 || note.Decode(b.Records[0]) != nil {
-		return
-	}
-	r.config.ClusterSizeHeard(note.Nodes)
-	now := time.Now()
-	r.mu.Lock()
-	if r.table.updateProfile(&b.Header, note.Profile, now) {
-		r.view.Store(nil)
-	}
-	r.table.updatePresence(b.Token, node, &note, now)
-	r.answered(b.Token, node, &note, now)
-	// A change comes through every node under one Seq, and needs one answer.
-	if m := r.table.members[b.Token]; note.Ask && m != nil && m.answered != note.Seq && r.ctx.Err() == nil {
-		m.answered = note.Seq
-		r.tell(node, names.Inbox(b.Token), wire.Note{Answers: note.Seq})
-	}
-	r.mu.Unlock()
-
-	switch {
-	case note.Alarm:
-		r.pollNow.Send()
-	case note.Gone:
-		time.AfterFunc(removalDelay, func() { r.expire(false) })
-	case note.Cache && b.Name == r.config.Name:
-		r.config.CacheUsed()
-	}
-}
-
-// tell sends this instance's profile to a topic on one node. The caller holds mu.
-func (r *Roster) tell(node *broker.Node, topic string, note wire.Note) {
-	if note.Seq == 0 {
-		r.seq++
-		note.Seq = r.seq
-	}
-	note.Profile, note.Ready, note.Clock = r.self().Profile, node.Attachment() != 0, time.Now().UnixNano()
-	note.Nodes = r.config.Cluster.Size()
-	node.Post(topic, wire.Seal(note.Append(r.header.Begin(nil))))
-}
-
-func (r *Roster) self() *Member { return r.table.members[r.config.Token].Member }
 
 // reap has the oldest instance clear away what dead ones left in NSQ.
 func (r *Roster) reap() {

@@ -1,127 +1,122 @@
 package roster
 
 import (
-	"context"
-	"maps"
 	"time"
 
-	"github.com/colonymq/colony/internal/broker"
-	"github.com/colonymq/colony/internal/names"
-	"github.com/colonymq/colony/internal/wait"
 	"github.com/colonymq/colony/internal/wire"
 )
 
 const (
-	// resendInterval is how long a round waits before it asks those who have not answered.
+	// resendInterval is how long a round waits before it asks again those who
+	// have not answered.
 	resendInterval = 750 * time.Millisecond
-	// maxResends is how many of them it asks singly. When more are silent, the colony is
-	// most likely overloaded, and a question to each would add to that.
+	// maxResends is how many silent peers a round asks again at a time. When more
+	// are silent, the colony is probably overloaded, and a note to each would add
+	// to the load.
 	maxResends = 8
 )
 
-// A round is a note to everyone, and the wait for their answers.
-type round struct {
-	seq     uint64
-	node    *broker.Node // the only one to be used, or nil for any
-	sent    time.Time
-	heard   time.Time // of the last answer
-	waiting map[uint64]bool
-	done    chan struct{}
+// A round tracks which peers have yet to answer a note that was sent to all. It
+// does no I/O, and takes the time as an argument. N identifies an nsqd.
+type round[N comparable] struct {
+	seq        uint64 // of the note
+	node       N      // the only node through which answers count, or zero for any
+	sent       time.Time
+	lastAnswer time.Time // equal to sent until a peer answers
+	waiting    map[uint64]bool
+	done       chan struct{} // closed when waiting is empty
 }
 
-// ask starts a round that waits for the tokens that map to true. The caller
-// holds mu.
-func (r *Roster) ask(node *broker.Node, waiting map[uint64]bool) *round {
-	maps.DeleteFunc(waiting, func(token uint64, waits bool) bool {
-		_, left := r.table.tombstones[token]
-		return !waits || left || token == r.config.Token
-	})
-	r.seq++
-	round := &round{seq: r.seq, node: node, sent: time.Now(), heard: time.Now(), waiting: waiting, done: make(chan struct{})}
-	if len(waiting) == 0 {
-		close(round.done)
-	}
-	r.rounds[round] = struct{}{}
-	for n := range r.attachments {
-		if node == nil || n == node {
-			r.tell(n, r.topic, wire.Note{Seq: round.seq, Ask: true})
+// newRound returns a round that waits for each of the tokens, except this
+// instance's own and those of peers that have said goodbye.
+func (t *table[N]) newRound(seq uint64, node N, tokens map[uint64]bool, self uint64, now time.Time) *round[N] {
+	r := &round[N]{seq: seq, node: node, sent: now, lastAnswer: now, waiting: map[uint64]bool{}, done: make(chan struct{})}
+	for token, wanted := range tokens {
+		if wanted && token != self && !t.saidGoodbye(token) {
+			r.waiting[token] = true
 		}
 	}
-	return round
+	if len(r.waiting) == 0 {
+		close(r.done)
+	}
+	return r
 }
 
-// await returns when all have answered, or nobody has for a Lease. While answers
-// keep coming, the colony is merely busy, and asking again would add to that.
-func (r *Roster) await(ctx context.Context, round *round) {
-	ctx, cancel := context.WithCancel(ctx)
-	defer cancel()
-	defer context.AfterFunc(r.ctx, cancel)()
-	for pause := resendInterval; pause > 0; {
-		alive := wait.Sleep(ctx, pause, round.done)
-		r.mu.Lock()
-		silence := time.Since(round.heard)
-		if pause = min(resendInterval, Lease-silence); !alive || len(round.waiting) == 0 || pause <= 0 {
-			pause = 0
-			delete(r.rounds, round)
-		} else if silence >= resendInterval/2 {
-			r.remind(round)
-		}
-		r.mu.Unlock()
+// uses reports whether the round's note and its answers travel through a node.
+func (r *round[N]) uses(node N) bool {
+	var anyNode N
+	return r.node == anyNode || r.node == node
+}
+
+// applyNote stops waiting for a peer whose note is a goodbye or an answer. An
+// answer to a later note counts too, because that note carried a profile that
+// was at least as new.
+func (r *round[N]) applyNote(token uint64, node N, note *wire.Note, now time.Time) {
+	switch {
+	case note.Gone:
+		r.stopWaitingFor(token)
+	case r.waiting[token] && note.Answers >= r.seq && r.uses(node):
+		r.lastAnswer = now
+		r.stopWaitingFor(token)
 	}
 }
 
-// remind asks the silent again, and has the channel lists checked for them.
-func (r *Roster) remind(round *round) {
-	if len(round.waiting) <= maxResends {
-		r.pollNow.Send()
+// applyChannelList stops waiting for the peers that have disconnected from the
+// round's only node. A list that was requested before the round began is ignored.
+func (r *round[N]) applyChannelList(node N, tokens map[uint64]bool, requested time.Time) {
+	if r.node != node || !r.sent.Before(requested) {
+		return
 	}
-	asked := 0
-	for token := range round.waiting {
-		asked++
-		if asked > maxResends {
-			return
+	for token := range r.waiting {
+		if !tokens[token] {
+			r.stopWaitingFor(token)
 		}
-		for n := range r.attachments {
-			if m := r.table.members[token]; n == round.node || round.node == nil && m != nil && m.readyOn(n) {
-				r.tell(n, names.Inbox(token), wire.Note{Ask: true})
+	}
+}
+
+func (r *round[N]) stopWaitingFor(token uint64) {
+	if r.waiting[token] {
+		delete(r.waiting, token)
+		if len(r.waiting) == 0 {
+			close(r.done)
+		}
+	}
+}
+
+// A step is what the owner of a round must do next.
+type step struct {
+	pause  time.Duration // until the next step, or 0 if the round is over
+	resend []uint64      // the peers to ask again
+	poll   bool          // whether to check the channel lists for the silent peers
+}
+
+// next ends the round when all peers have answered, or none has for a Lease.
+// While answers keep arriving it asks nobody again, because the colony is then
+// merely busy.
+func (r *round[N]) next(now time.Time) step {
+	silence := now.Sub(r.lastAnswer)
+	if len(r.waiting) == 0 || silence >= Lease {
+		return step{}
+	}
+	s := step{pause: min(resendInterval, Lease-silence)}
+	if silence >= resendInterval/2 {
+		s.poll = len(r.waiting) <= maxResends
+		for token := range r.waiting {
+			if len(s.resend) == maxResends {
+				break
 			}
+			s.resend = append(s.resend, token)
 		}
 	}
+	return s
 }
 
-// answered counts a note towards the rounds that wait for its sender. The
-// answer to a later note will do, since that carried the same news.
-func (r *Roster) answered(token uint64, node *broker.Node, note *wire.Note, now time.Time) {
-	for round := range r.rounds {
-		if note.Answers == round.seq {
-			r.checkClock(token, note.Clock, round.sent, now)
-		}
-		if note.Gone || note.Answers >= round.seq && (round.node == nil || round.node == node) {
-			if round.waiting[token] && !note.Gone {
-				round.heard = now
-			}
-			round.stopWaitingFor(token)
-		}
+// clockSkew returns how far the time in an answer lies outside the interval in
+// which the peer must have written it. It returns 0 for any other note.
+func (r *round[N]) clockSkew(note *wire.Note, now time.Time) time.Duration {
+	if note.Answers != r.seq {
+		return 0
 	}
-}
-
-func (round *round) stopWaitingFor(token uint64) {
-	if round.waiting[token] {
-		delete(round.waiting, token)
-		if len(round.waiting) == 0 {
-			close(round.done)
-		}
-	}
-}
-
-// checkClock logs a peer whose answer bears a time well outside the interval
-// in which it must have been written.
-func (r *Roster) checkClock(token uint64, clock int64, sent, received time.Time) {
-	written := wire.Time(clock)
-	off := max(written.Sub(received), sent.Sub(written))
-	if m := r.table.members[token]; m != nil && !m.skewed && off > maxSkew {
-		m.skewed = true
-		r.config.Logger.Warn("colony: a peer's clock disagrees with ours, so deadlines and NotBefore will be off",
-			"peer", m.Name, "peer_id", m.ID, "by", off.Round(time.Millisecond))
-	}
+	written := wire.Time(note.Clock)
+	return max(0, written.Sub(now), r.sent.Sub(written))
 }

@@ -28,11 +28,11 @@ type table[N comparable] struct {
 
 type record[N comparable] struct {
 	*Member
-	on       map[N]presence
-	changed  time.Time // when Version last rose
-	absent   time.Time // since when it has been on no nsqd
-	answered uint64    // the Seq of its last note that we answered
-	skewed   bool      // its clock has been reported
+	on          map[N]presence
+	changed     time.Time // when Version last rose
+	absent      time.Time // since when it has been on no nsqd
+	answeredSeq uint64    // the Seq of its last note that we answered
+	skewLogged  bool      // its clock has been reported
 }
 
 // A presence is the last note that came from a member through one nsqd.

@@ -112,3 +112,26 @@ func TestAViewGroupsReplicasThatShareAChannel(t *testing.T) {
 	assert.EqualValues(t, 2, v.Instance("multi", "twin").Token, "the one born later")
 	assert.True(t, v.IsOldest(3))
 }
+
+func TestNotesHaveTheSameEffectInAnyOrder(t *testing.T) {
+	notes := []wire.Note{
+		{Profile: wire.Profile{Version: 2}, Seq: 6, Ready: true},
+		{Profile: wire.Profile{Version: 3}, Seq: 7, Ready: false},
+		{Profile: wire.Profile{Version: 3}, Seq: 8, Ready: true},
+	}
+	for _, order := range [][]int{{0, 1, 2}, {0, 2, 1}, {1, 0, 2}, {1, 2, 0}, {2, 0, 1}, {2, 1, 0}} {
+		tb := withPeer("east")
+		for _, i := range order {
+			tb.updateProfile(peerHeader, notes[i].Profile, epoch)
+			tb.updatePresence(peer, "east", &notes[i], epoch)
+		}
+		assert.EqualValues(t, 3, tb.members[peer].Version, order)
+		assert.True(t, tb.members[peer].readyOn("east"), order)
+	}
+}
+
+func TestAMemberThatIsNotReadyIsNotCounted(t *testing.T) {
+	tb := withPeer("east")
+	tb.updatePresence(peer, "east", &wire.Note{Profile: wire.Profile{Version: 1}, Seq: 6, Ready: false}, epoch)
+	assert.False(t, tb.members[peer].readyOn("east"))
+}
