@@ -12,13 +12,13 @@ import (
 	"github.com/colonymq/colony/internal/wait"
 )
 
-// hasLease reports whether the roster holds a lease: nothing that another
-// instance has finished announcing can be missing from it.
+// hasLease reports whether some synced attachment is alive. While one is, the
+// table holds every change that another instance has finished announcing.
 func (r *Roster) hasLease(now time.Time) bool {
 	return slices.ContainsFunc(*r.synced.Load(), func(at *attachment) bool { return at.alive(now) })
 }
 
-// Err returns nil if the roster is current, and otherwise the reason.
+// Err returns nil if the roster holds a lease, and otherwise the reason.
 func (r *Roster) Err() error {
 	switch {
 	case r.ctx.Err() != nil:
@@ -32,8 +32,8 @@ func (r *Roster) Err() error {
 	return errors.New("still waiting for the other instances to answer")
 }
 
-// Await returns once the roster is current. It gives up early if waiting
-// cannot help.
+// Await returns once the roster holds a lease. It fails when the limit is reached,
+// or at once if the reason for having no lease is final.
 func (r *Roster) Await(l wait.Limit, now time.Time) error {
 	if r.hasLease(now) {
 		return nil
@@ -45,15 +45,15 @@ func (r *Roster) Await(l wait.Limit, now time.Time) error {
 	return cause
 }
 
-// Join is Await for a new instance. It also gives the other nodes a moment to
-// catch up with the first.
+// Join is Await for a new instance. After the first node has synced, it waits up
+// to a second for the others. It fails if the profile is too large for nsqd.
 func (r *Roster) Join(l wait.Limit) error {
 	if err := r.Await(l, time.Now()); err != nil {
 		return err
 	}
 	ctx, cancel := l.Within(time.Second)
 	defer cancel()
-	_ = r.changed.Until(wait.On(ctx), func() bool { // one node is enough to go on with
+	_ = r.changed.Until(wait.On(ctx), func() bool { // a timeout is fine, since one node has synced
 		return !slices.ContainsFunc(r.config.Cluster.Nodes(), func(n *broker.Node) bool {
 			return n.Err() == nil && !slices.ContainsFunc(*r.synced.Load(), func(at *attachment) bool { return at.node == n })
 		})

@@ -15,22 +15,24 @@ import (
 )
 
 const (
-	// Each instance reads the channel lists once per pollPerMember and member,
-	// so that the colony as a whole asks each nsqd at a steady rate. Whoever
-	// sees a member vanish has the others look too.
+	// The pause between two polls is pollPerMember times the number of members, so
+	// that the colony as a whole asks each nsqd at a steady rate. An instance that
+	// sees a member vanish sends an alarm, which makes the others poll at once.
 	pollPerMember    = 200 * time.Millisecond
 	minPoll, maxPoll = 500 * time.Millisecond, 20 * time.Second
 )
 
-// Hurry has the channel lists read at the fastest rate. It is for an instance
-// that is waiting for somebody who may have died.
+// Hurry starts a poll of the channel lists, unless one began very recently. An
+// instance calls it repeatedly while it waits for a peer that may have died.
 func (r *Roster) Hurry() {
 	if time.Since(*r.lastPoll.Load()) >= minPoll {
 		r.pollNow.Send()
 	}
 }
 
-// pollLoop finds the members that went without a goodbye.
+// pollLoop polls until the roster is closed, to find the members that left without
+// a goodbye. Only a scheduled poll raises the alarm, so that one alarm does not
+// cause others.
 func (r *Roster) pollLoop() {
 	for pause := minPoll; ; {
 		due := time.Now().Add(pause)
@@ -96,7 +98,8 @@ func (r *Roster) applyChannelList(n *broker.Node, tokens map[uint64]bool, reques
 	return notes
 }
 
-// expire removes those whose time is up, and returns when to look again.
+// expire removes the members that have left or are lost, and returns when the next
+// one is due, or zero.
 func (r *Roster) expire(polled bool) (next time.Time) {
 	r.mu.Lock()
 	removed, next := r.table.expire(r.config.Token, polled, time.Now())

@@ -5,8 +5,12 @@
 // removes it when the process dies or misses two heartbeats, so the topic's
 // channel list says who is there, and instances need not send heartbeats to
 // each other. On each nsqd that it attaches to, an instance reads that list,
-// introduces itself and waits for everyone's answer. Each later change is
-// announced and answered in the same way.
+// sends its profile in a note and waits for everyone's answer: this is the
+// handshake. Each later change is sent and answered in the same way. One such
+// note with its answers is a round.
+//
+// The rules (table, round and choose) have no I/O, lock or clock of their own.
+// Roster applies them under its one lock, and does the I/O after unlocking.
 package roster
 
 import (
@@ -27,12 +31,14 @@ import (
 )
 
 const (
-	// Lease is the longest wait for a silent peer. By then the peer has missed
-	// enough heartbeats to distrust its roster, and syncs before it sends.
+	// Lease is how long an instance waits for a silent peer. A peer that has not
+	// heard from nsqd for that long has lost its lease, and repeats the handshake
+	// before it publishes again.
 	Lease     = 3 * time.Second
 	heartbeat = time.Second
-	// maxInFlight is the RDY count. It is small so that, when hundreds start at once,
-	// the work waits in nsqd and does not crowd out the heartbeats.
+	// maxInFlight is the RDY count of the roster's subscription. It is small so
+	// that, when hundreds of instances start at once, their notes wait in nsqd and
+	// do not delay its heartbeats.
 	maxInFlight = 4
 )
 
@@ -53,7 +59,7 @@ type Config struct {
 
 // A Roster is one instance's knowledge of the colony.
 type Roster struct {
-	changed wait.Signal // fires when a path opens, syncs or closes
+	changed wait.Signal // fires when an attachment opens, syncs or ends
 	config  Config
 	topic   string
 	header  wire.Header
@@ -64,7 +70,7 @@ type Roster struct {
 	running sync.WaitGroup
 
 	view     atomic.Pointer[View]          // nil when out of date
-	synced   atomic.Pointer[[]*attachment] // replaced under mu
+	synced   atomic.Pointer[[]*attachment] // those that finished the handshake; replaced under mu
 	lastPoll atomic.Pointer[time.Time]
 
 	// mu guards the fields below, and is never held together with another lock.
@@ -125,7 +131,8 @@ func (r *Roster) viewLocked() *View {
 	return r.view.Load()
 }
 
-// SaidGoodbye reports whether an instance has lately left in good order.
+// SaidGoodbye reports whether an instance has announced its shutdown within
+// about the last minute.
 func (r *Roster) SaidGoodbye(token uint64) bool {
 	r.mu.Lock()
 	defer r.mu.Unlock()
@@ -183,7 +190,7 @@ func (r *Roster) profileLocked() wire.Profile { return r.table.members[r.config.
 // checkSize fails if a note with the profile would be too large for some nsqd.
 func (r *Roster) checkSize(p wire.Profile) error {
 	note := wire.Note{Profile: p}
-	size, limit := len(note.Append(r.header.Begin(nil))), r.config.Cluster.MaxMessage()-32 // room for its counters
+	size, limit := len(note.Append(r.header.Begin(nil))), r.config.Cluster.MaxMessage()-32 // leaves room for Seq, Answers and Nodes to grow
 	if limit > 0 && size > limit {
 		return fmt.Errorf("%w: the names of this instance and its content types take %d bytes, and nsqd's --max-msg-size allows %d",
 			broker.ErrTooLarge, size, limit)
@@ -191,7 +198,7 @@ func (r *Roster) checkSize(p wire.Profile) error {
 	return nil
 }
 
-// Close says goodbye and stops.
+// Close stops the roster, and tells the peers that this instance has left.
 func (r *Roster) Close(l wait.Limit) {
 	r.stop()
 	r.running.Wait()
@@ -208,14 +215,16 @@ func (r *Roster) Close(l wait.Limit) {
 	var publishes sync.WaitGroup
 	for _, n := range r.config.Cluster.Nodes() {
 		if n.Attachment() != 0 && !n.Stalled(time.Now()) {
-			publishes.Go(func() { _, _ = n.Publish(l, r.topic, broker.Message{Body: body}) }) // unheard, it looks like a crash
+			// If the goodbye is lost, the peers treat this instance as crashed.
+			publishes.Go(func() { _, _ = n.Publish(l, r.topic, broker.Message{Body: body}) })
 		}
 	}
 	publishes.Wait()
 	r.sub.Close(l)
 }
 
-// reap has the oldest instance clear away what dead ones left in NSQ.
+// reap periodically deletes the topics and channels that dead instances left in
+// NSQ. Only the oldest instance does so.
 func (r *Roster) reap() {
 	for reaper := (broker.Reaper{Cluster: r.config.Cluster}); wait.Sleep(r.ctx, broker.ReapInterval, nil); {
 		if r.View().IsOldest(r.config.Token) {

@@ -7,18 +7,19 @@ import (
 )
 
 const (
-	// absenceTimeout is how long a member may be on no nsqd before it counts as lost. It
-	// is longer than the longest pause between attempts to reconnect.
+	// absenceTimeout is how long a member may be on no nsqd before it counts as
+	// lost. It is longer than the longest pause between attempts to reconnect.
 	absenceTimeout = 1500 * time.Millisecond
-	// removalDelay is how long a member is kept after its goodbye, which travels on
-	// another connection than its last responses and may overtake them.
+	// removalDelay is how long a member stays in the table after its goodbye. The
+	// goodbye can overtake its last responses, which use another connection.
 	removalDelay = 500 * time.Millisecond
-	// tombstoneTTL is how long a goodbye guards against late notes.
+	// tombstoneTTL is how long the table ignores an instance's profile after its
+	// goodbye, so that a late note cannot add the instance again.
 	tombstoneTTL = time.Minute
 )
 
-// A table is what one instance knows of all, itself included. It does no I/O,
-// and takes the time as an argument. N identifies an nsqd.
+// A table is what one instance knows about every member, itself included. It
+// does no I/O, and takes the time as an argument. N identifies an nsqd.
 type table[N comparable] struct {
 	members    map[uint64]*record[N]
 	tombstones map[uint64]time.Time // who said goodbye, and when
@@ -26,13 +27,14 @@ type table[N comparable] struct {
 	services map[string]map[string]bool
 }
 
+// A record is a member's latest profile and what is known of its connections.
 type record[N comparable] struct {
 	*Member
 	on          map[N]presence
 	changed     time.Time // when Version last rose
 	absent      time.Time // since when it has been on no nsqd
 	answeredSeq uint64    // the Seq of its last note that we answered
-	skewLogged  bool      // its clock has been reported
+	skewLogged  bool      // whether we have warned about its clock
 }
 
 // A presence is the last note that came from a member through one nsqd.
@@ -46,7 +48,8 @@ func newTable[N comparable]() *table[N] {
 	return &table[N]{members: map[uint64]*record[N]{}, tombstones: map[uint64]time.Time{}, services: map[string]map[string]bool{}}
 }
 
-// updateProfile takes in a profile, and reports whether it was news.
+// updateProfile stores a profile and reports true, unless the table has that
+// Version or a later one, or the instance has said goodbye.
 func (t *table[N]) updateProfile(h *wire.Header, p wire.Profile, now time.Time) bool {
 	r := t.members[h.Token]
 	if _, left := t.tombstones[h.Token]; left || r != nil && r.Version >= p.Version {
@@ -83,7 +86,8 @@ func (t *table[N]) saidGoodbye(token uint64) bool {
 	return ok
 }
 
-// updatePresence notes that a member spoke through an nsqd.
+// updatePresence records that a member's note came through an nsqd, unless a note
+// with a higher Seq has come through it before.
 func (t *table[N]) updatePresence(token uint64, node N, n *wire.Note, now time.Time) {
 	if r := t.members[token]; r != nil && n.Seq >= r.on[node].seq {
 		r.on[node] = presence{n.Seq, n.Version, n.Ready, now}
@@ -91,17 +95,20 @@ func (t *table[N]) updatePresence(token uint64, node N, n *wire.Note, now time.T
 	}
 }
 
-// readyOn reports whether all that the member subscribes to is live on the nsqd.
+// readyOn reports whether every subscription in the member's latest profile is
+// live on the nsqd.
 func (r *record[N]) readyOn(node N) bool {
 	p := r.on[node]
 	return p.ready && p.version == r.Version
 }
 
-// applyChannelList takes in who was connected to an nsqd at some time after asked. It
-// returns those whose state there is in doubt, and whether anyone has vanished.
-func (t *table[N]) applyChannelList(node N, tokens map[uint64]bool, asked time.Time) (unconfirmed []uint64, vanished bool) {
+// applyChannelList takes the tokens that were connected to an nsqd at some time
+// after requested. A member that is not among them is no longer on that nsqd,
+// unless a note from it has arrived there since. The results are the tokens that
+// are not known to be ready there, and whether a member left without a goodbye.
+func (t *table[N]) applyChannelList(node N, tokens map[uint64]bool, requested time.Time) (unconfirmed []uint64, vanished bool) {
 	for token, r := range t.members {
-		if p, ok := r.on[node]; ok && !tokens[token] && p.at.Before(asked) {
+		if p, ok := r.on[node]; ok && !tokens[token] && p.at.Before(requested) {
 			delete(r.on, node)
 			vanished = vanished || !r.Gone
 		}
@@ -119,8 +126,9 @@ func (t *table[N]) applyChannelList(node N, tokens map[uint64]bool, asked time.T
 	return unconfirmed, vanished
 }
 
-// dropNode drops what was learned through an nsqd. Nobody is blamed for the time
-// in which we could not see.
+// dropNode discards what was learned through an nsqd from which this instance has
+// detached. It restarts every member's absenceTimeout, because the members may
+// have been connected while this instance could not observe them.
 func (t *table[N]) dropNode(node N) {
 	for _, r := range t.members {
 		delete(r.on, node)
@@ -128,8 +136,9 @@ func (t *table[N]) dropNode(node N) {
 	}
 }
 
-// expire removes the members whose time is up, and returns them and the time
-// at which the next one's will be. Absence counts only if looked is true.
+// expire removes and returns the members whose removalDelay or absenceTimeout has
+// passed. It also returns when the next one is due, or zero. It considers absent
+// members only if polled is true, that is, if a channel list has just been read.
 func (t *table[N]) expire(self uint64, polled bool, now time.Time) (removed []*Member, next time.Time) {
 	for token, r := range t.members {
 		var due time.Time

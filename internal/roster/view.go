@@ -81,7 +81,7 @@ func (v *View) Consumers(contentType string) []Consumer { return v.consumers[con
 // Instance returns the newest member with a name and ID, or nil.
 func (v *View) Instance(name, id string) *Member { return v.newest[[2]string{name, id}] }
 
-// Knows reports whether an instance is alive, if only to finish leaving.
+// Knows reports whether an instance is in the roster, even if it is leaving.
 func (v *View) Knows(token uint64) bool { return v.known[token] != nil }
 
 // MayAnswer reports whether some replica of a service may yet answer a request
