@@ -5,8 +5,12 @@
 // removes it when the process dies or misses two heartbeats, so the topic's
 // channel list says who is there, and instances need not send heartbeats to
 // each other. On each nsqd that it attaches to, an instance reads that list,
-// introduces itself and waits for everyone's answer. Each later change is
-// announced and answered in the same way.
+// sends its profile in a note and waits for everyone's answer: this is the
+// handshake. Each later change is sent and answered in the same way. One such
+// note with its answers is a round.
+//
+// The rules (table, round and choose) have no I/O, lock or clock of their own.
+// Roster applies them under its one lock, and does the I/O after unlocking.
 package roster
 
 import (
@@ -27,14 +31,15 @@ import (
 )
 
 const (
-	// Lease is the longest wait for a silent peer. By then the peer has missed
-	// enough heartbeats to distrust its roster, and syncs before it sends.
+	// Lease is how long an instance waits for a silent peer. A peer that has not
+	// heard from nsqd for that long has lost its lease, and repeats the handshake
+	// before it publishes again.
 	Lease     = 3 * time.Second
 	heartbeat = time.Second
-	maxSkew   = time.Second
-	// burst is the RDY count. It is small so that, when hundreds start at once,
-	// the work waits in nsqd and does not crowd out the heartbeats.
-	burst = 4
+	// maxInFlight is the RDY count of the roster's subscription. It is small so
+	// that, when hundreds of instances start at once, their notes wait in nsqd and
+	// do not delay its heartbeats.
+	maxInFlight = 4
 )
 
 // Config describes the instance that a Roster belongs to.
@@ -54,7 +59,7 @@ type Config struct {
 
 // A Roster is one instance's knowledge of the colony.
 type Roster struct {
-	changed wait.Signal // fires when a path opens, syncs or closes
+	changed wait.Signal // fires when an attachment opens, syncs or ends
 	config  Config
 	topic   string
 	header  wire.Header
@@ -64,35 +69,38 @@ type Roster struct {
 	stop    context.CancelFunc
 	running sync.WaitGroup
 
-	view     atomic.Pointer[View]    // nil when out of date
-	synced   atomic.Pointer[[]*path] // replaced under mu
+	view     atomic.Pointer[View]          // nil when out of date
+	synced   atomic.Pointer[[]*attachment] // those that finished the handshake; replaced under mu
 	lastPoll atomic.Pointer[time.Time]
 
-	mu     sync.Mutex
-	table  *table[*broker.Node]
-	paths  map[*broker.Node]*path
-	rounds map[*round]struct{}
-	seq    uint64
+	// mu guards the fields below, and is never held together with another lock.
+	// Of the broker, its holder calls only getters that read one atomic value.
+	// Notes, logs, signals and callbacks wait until it is released.
+	mu          sync.Mutex
+	table       *table[*broker.Node]
+	attachments map[*broker.Node]*attachment
+	rounds      map[*round[*broker.Node]]struct{}
+	seq         uint64
 }
 
 // New returns a Roster that follows the cluster once that is started.
 func New(config Config) *Roster {
 	r := &Roster{
-		config:  config,
-		topic:   config.Space.Roster(),
-		header:  wire.Header{Kind: wire.Roster, Token: config.Token, Name: config.Name, ID: config.ID},
-		pollNow: wait.NewWakeup(),
-		table:   newTable[*broker.Node](),
-		paths:   map[*broker.Node]*path{},
-		rounds:  map[*round]struct{}{},
+		config:      config,
+		topic:       config.Space.Roster(),
+		header:      wire.Header{Kind: wire.Roster, Token: config.Token, Name: config.Name, ID: config.ID},
+		pollNow:     wait.NewWakeup(),
+		table:       newTable[*broker.Node](),
+		attachments: map[*broker.Node]*attachment{},
+		rounds:      map[*round[*broker.Node]]struct{}{},
 	}
 	r.ctx, r.stop = context.WithCancel(context.Background())
-	r.synced.Store(new([]*path))
+	r.synced.Store(new([]*attachment))
 	r.lastPoll.Store(new(time.Now()))
-	r.table.learn(&r.header, wire.Profile{Born: time.Now().UnixNano(), Version: 1}, time.Now())
+	r.table.updateProfile(&r.header, wire.Profile{Born: time.Now().UnixNano(), Version: 1}, time.Now())
 	r.sub = config.Cluster.Subscribe(broker.Feed{
 		Topic: r.topic, Channel: names.Own(config.Name, config.Token),
-		Ready: burst, Heartbeat: heartbeat, Essential: true,
+		Ready: maxInFlight, Heartbeat: heartbeat, Essential: true,
 		Receive: func(link *broker.Link, m *nsq.Message) {
 			if b, err := wire.Decode(m.Body); err == nil {
 				r.Receive(link.Node, b)
@@ -101,7 +109,7 @@ func New(config Config) *Roster {
 		},
 	})
 	r.running.Go(r.followNodes)
-	r.running.Go(r.watch)
+	r.running.Go(r.pollLoop)
 	r.running.Go(r.reap)
 	return r
 }
@@ -113,51 +121,76 @@ func (r *Roster) View() *View {
 	}
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	return r.lockedView()
+	return r.viewLocked()
 }
 
-func (r *Roster) lockedView() *View {
+func (r *Roster) viewLocked() *View {
 	if r.view.Load() == nil {
 		r.view.Store(r.table.view())
 	}
 	return r.view.Load()
 }
 
-// SaidGoodbye reports whether an instance has lately left in good order.
+// SaidGoodbye reports whether an instance has announced its shutdown within
+// about the last minute.
 func (r *Roster) SaidGoodbye(token uint64) bool {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	_, left := r.table.left[token]
-	return left
+	return r.table.saidGoodbye(token)
 }
 
-// Update changes this instance's profile and tells everyone. It returns when
-// each has answered or has been silent for a Lease, or when ctx ends.
+// Update changes this instance's profile and sends it to every peer. It returns
+// when all have answered, when none has for a Lease, or when ctx ends.
+//
+// change is given a copy of the profile, and must do nothing but modify it: if a
+// concurrent Update finishes first, change is called again with the new profile.
 func (r *Roster) Update(ctx context.Context, change func(*wire.Profile)) error {
-	r.mu.Lock()
-	p := r.self().Profile
-	p.Subs, p.Announces = slices.Clone(p.Subs), slices.Clone(p.Announces)
-	change(&p)
-	p.Version++
-	if err := r.checkSize(p); err != nil {
-		r.mu.Unlock()
-		return err
+	for {
+		p := r.profile()
+		p.Subs, p.Announces = slices.Clone(p.Subs), slices.Clone(p.Announces)
+		change(&p)
+		p.Version++
+		if err := r.checkSize(p); err != nil {
+			return err
+		}
+		if rd, notes := r.setProfile(p); rd != nil {
+			r.send(notes...)
+			r.finishRound(ctx, rd)
+			return nil
+		}
 	}
-	r.table.learn(&r.header, p, time.Now())
-	r.view.Store(nil)
-	waiting := map[uint64]bool{}
-	for token, m := range r.table.members {
-		waiting[token] = !m.Gone && len(r.paths) > 0
-	}
-	round := r.ask(nil, waiting)
-	r.mu.Unlock()
-	r.await(ctx, round)
-	return nil
 }
 
+// setProfile stores p and starts the round that announces it. It returns nil if
+// another Update has already used p's Version.
+func (r *Roster) setProfile(p wire.Profile) (*round[*broker.Node], []outgoing) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if p.Version <= r.profileLocked().Version {
+		return nil, nil
+	}
+	r.table.updateProfile(&r.header, p, time.Now())
+	r.view.Store(nil)
+	peers := map[uint64]bool{}
+	for token, m := range r.table.members {
+		peers[token] = !m.Gone && len(r.attachments) > 0
+	}
+	return r.startRoundLocked(nil, peers)
+}
+
+// profile returns this instance's profile. The caller must not change its slices.
+func (r *Roster) profile() wire.Profile {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return r.profileLocked()
+}
+
+func (r *Roster) profileLocked() wire.Profile { return r.table.members[r.config.Token].Profile }
+
+// checkSize fails if a note with the profile would be too large for some nsqd.
 func (r *Roster) checkSize(p wire.Profile) error {
 	note := wire.Note{Profile: p}
-	size, limit := len(note.Append(r.header.Begin(nil))), r.config.Cluster.MaxMessage()-32 // room for its counters
+	size, limit := len(note.Append(r.header.Begin(nil))), r.config.Cluster.MaxMessage()-32 // leaves room for Seq, Answers and Nodes to grow
 	if limit > 0 && size > limit {
 		return fmt.Errorf("%w: the names of this instance and its content types take %d bytes, and nsqd's --max-msg-size allows %d",
 			broker.ErrTooLarge, size, limit)
@@ -165,75 +198,33 @@ func (r *Roster) checkSize(p wire.Profile) error {
 	return nil
 }
 
-// Close says goodbye and stops.
+// Close stops the roster, and tells the peers that this instance has left.
 func (r *Roster) Close(l wait.Limit) {
 	r.stop()
 	r.running.Wait()
 	r.mu.Lock()
-	p := r.self().Profile
-	p.Leaving, p.Gone = true, true
-	p.Version++
 	r.seq++
-	body := wire.Seal((&wire.Note{Profile: p, Seq: r.seq}).Append(r.header.Begin(nil)))
-	r.synced.Store(new([]*path))
+	goodbye := wire.Note{Profile: r.profileLocked(), Seq: r.seq}
+	r.synced.Store(new([]*attachment))
 	r.mu.Unlock()
 	r.changed.Broadcast()
 
-	var telling sync.WaitGroup
+	goodbye.Leaving, goodbye.Gone = true, true
+	goodbye.Version++
+	body := wire.Seal(goodbye.Append(r.header.Begin(nil)))
+	var publishes sync.WaitGroup
 	for _, n := range r.config.Cluster.Nodes() {
 		if n.Attachment() != 0 && !n.Stalled(time.Now()) {
-			telling.Go(func() { _, _ = n.Publish(l, r.topic, broker.Message{Body: body}) }) // unheard, it looks like a crash
+			// If the goodbye is lost, the peers treat this instance as crashed.
+			publishes.Go(func() { _, _ = n.Publish(l, r.topic, broker.Message{Body: body}) })
 		}
 	}
-	telling.Wait()
+	publishes.Wait()
 	r.sub.Close(l)
 }
 
-// Receive takes a roster bundle that came through a node.
-func (r *Roster) Receive(node *broker.Node, b wire.Bundle) {
-	var note wire.Note
-	if b.Kind != wire.Roster || b.Token == r.config.Token || len(b.Records) != 1 || note.Decode(b.Records[0]) != nil {
-		return
-	}
-	r.config.ClusterSizeHeard(note.Nodes)
-	now := time.Now()
-	r.mu.Lock()
-	if r.table.learn(&b.Header, note.Profile, now) {
-		r.view.Store(nil)
-	}
-	r.table.heard(b.Token, node, &note, now)
-	r.answered(b.Token, node, &note, now)
-	// A change comes through every node under one Seq, and needs one answer.
-	if m := r.table.members[b.Token]; note.Ask && m != nil && m.answered != note.Seq && r.ctx.Err() == nil {
-		m.answered = note.Seq
-		r.tell(node, names.Inbox(b.Token), wire.Note{Answers: note.Seq})
-	}
-	r.mu.Unlock()
-
-	switch {
-	case note.Alarm:
-		r.pollNow.Send()
-	case note.Gone:
-		time.AfterFunc(linger, func() { r.expire(false) })
-	case note.Cache && b.Name == r.config.Name:
-		r.config.CacheUsed()
-	}
-}
-
-// tell sends this instance's profile to a topic on one node. The caller holds mu.
-func (r *Roster) tell(node *broker.Node, topic string, note wire.Note) {
-	if note.Seq == 0 {
-		r.seq++
-		note.Seq = r.seq
-	}
-	note.Profile, note.Ready, note.Clock = r.self().Profile, node.Attachment() != 0, time.Now().UnixNano()
-	note.Nodes = r.config.Cluster.Size()
-	node.Post(topic, wire.Seal(note.Append(r.header.Begin(nil))))
-}
-
-func (r *Roster) self() *Member { return r.table.members[r.config.Token].Member }
-
-// reap has the oldest instance clear away what dead ones left in NSQ.
+// reap periodically deletes the topics and channels that dead instances left in
+// NSQ. Only the oldest instance does so.
 func (r *Roster) reap() {
 	for reaper := (broker.Reaper{Cluster: r.config.Cluster}); wait.Sleep(r.ctx, broker.ReapInterval, nil); {
 		if r.View().IsOldest(r.config.Token) {
