@@ -131,13 +131,8 @@ func (r *Roster) viewLocked() *View {
 	return r.view.Load()
 }
 
-// SaidGoodbye reports whether an instance has announced its shutdown within
-// about the last minute.
-func (r *Roster) SaidGoodbye(token uint64) bool {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	return r.table.saidGoodbye(token)
-}
+// SaidGoodbye is [View.SaidGoodbye] of the present view.
+func (r *Roster) SaidGoodbye(token uint64) bool { return r.View().SaidGoodbye(token) }
 
 // Update changes this instance's profile and sends it to every peer. It returns
 // when all have answered, when none has for a Lease, or when ctx ends.

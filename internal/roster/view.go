@@ -2,7 +2,9 @@ package roster
 
 import (
 	"cmp"
+	"maps"
 	"slices"
+	"time"
 
 	"github.com/colonymq/colony/internal/wire"
 )
@@ -38,13 +40,15 @@ type View struct {
 	// Members are those that are not leaving, by name, ID and age.
 	Members []*Member
 
-	known     map[uint64]*Member // with those that are leaving
+	known     map[uint64]*Member   // with those that are leaving
+	left      map[uint64]time.Time // who has said goodbye
 	newest    map[[2]string]*Member
 	consumers map[string][]Consumer
 }
 
 func (t *table[N]) view() *View {
 	v := &View{known: map[uint64]*Member{}, newest: map[[2]string]*Member{}, consumers: map[string][]Consumer{}}
+	v.left = maps.Clone(t.tombstones)
 	for token, r := range t.members {
 		v.known[token] = r.Member
 		if !r.Leaving {
@@ -83,6 +87,12 @@ func (v *View) Instance(name, id string) *Member { return v.newest[[2]string{nam
 
 // Knows reports whether an instance is in the roster, even if it is leaving.
 func (v *View) Knows(token uint64) bool { return v.known[token] != nil }
+
+// SaidGoodbye reports whether an instance has lately finished shutting down.
+func (v *View) SaidGoodbye(token uint64) bool {
+	_, left := v.left[token]
+	return left
+}
 
 // MayAnswer reports whether some replica of a service may yet answer a request
 // of the content type.

@@ -36,7 +36,6 @@ type Roster interface {
 	View() *roster.View
 	Gone(token uint64, via *broker.Node) bool
 	Hurry()
-	SaidGoodbye(token uint64) bool
 }
 
 // Cache is where an Endpoint keeps the responses to cached queries.
@@ -118,10 +117,3 @@ func (ep *Endpoint) Close(l wait.Limit) error {
 	}
 	return ep.readers.Wait(l)
 }
-
-type tempView struct {
-	*roster.View
-	r Roster
-}
-
-func (t tempView) SaidGoodbye(token uint64) bool { return t.r.SaidGoodbye(token) }
