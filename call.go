@@ -151,7 +151,8 @@ func (s *Service) request(ctx context.Context, m *Message, op Operation) (l wait
 		return l, req, err
 	}
 	l, err = s.ready(ctx)
-	req.Envelope, req.To, req.Answers = s.envelope(m), m.address(), m.answers
+	s.fill(&req.Envelope, m)
+	req.To, req.Answers = m.address(), m.answers
 	req.CacheKey, req.CacheTTL, m.MessageID = m.CacheKey, int64(m.CacheTTL), req.ID
 	return l, req, err
 }

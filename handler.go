@@ -85,7 +85,8 @@ func (s *Service) Handle(contentType string, f Func, opts ...Option) error {
 		return s.failure("handle", contentType, errNilHandler)
 	}
 	run := func(ctx context.Context, d *delivery.Delivery, asked *rpc.Responder) (reply []byte, err error) {
-		m := s.received(d, asked)
+		var m Message
+		s.receive(&m, d, asked)
 		if s.observer != nil {
 			var end func(error)
 			ctx, m.Header, end = s.observer.Begin(ctx, Activity{s.Name, Handling, m})
@@ -123,7 +124,9 @@ func (s *Service) Consume(contentType string, h Handler, opts ...Option) error {
 	}
 	channel := delivery.NewChannel[Message]()
 	offer := func(d *delivery.Delivery, asked *rpc.Responder) bool {
-		m, end := s.received(d, asked), func(error) {}
+		var m Message
+		s.receive(&m, d, asked)
+		end := func(error) {}
 		if s.observer != nil {
 			_, m.Header, end = s.observer.Begin(d.Job.Context(), Activity{s.Name, Consuming, m})
 		}

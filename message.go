@@ -100,29 +100,28 @@ func (m *Message) check() error {
 	return nil
 }
 
-// envelope returns what travels of a message, with ID and time filled in.
-func (s *Service) envelope(m *Message) wire.Envelope {
-	e := wire.Envelope{ID: m.MessageID, Time: wire.Nanos(m.Time), NotBefore: wire.Nanos(m.NotBefore), Header: m.Header, Payload: m.Payload}
+// fill puts what travels of a message into an empty envelope, with an ID and a
+// time if the message has none.
+func (s *Service) fill(e *wire.Envelope, m *Message) {
+	e.ID, e.Time, e.NotBefore, e.Header, e.Payload = m.MessageID, wire.Nanos(m.Time), wire.Nanos(m.NotBefore), m.Header, m.Payload
 	if e.ID == "" {
 		e.ID = s.ids.Next()
 	}
 	if e.Time == 0 {
 		e.Time = time.Now().UnixNano()
 	}
-	return e
 }
 
 func (m *Message) address() outbox.Address {
 	return outbox.Address{ContentType: m.ContentType, Service: m.ToName, ID: m.ToID}
 }
 
-// received returns the message of a delivery. asked is nil for an event.
-func (s *Service) received(d *delivery.Delivery, asked *rpc.Responder) (m Message) {
-	m = Message{
-		FromName: d.From.Name, FromID: d.From.ID, Payload: wire.Copy(d.Payload), Time: wire.Time(d.Time), Header: d.Header,
-		ContentType: d.ContentType, MessageID: d.ID, Topic: d.Topic, ResponseTopic: d.From.Inbox, Attempt: d.Attempt,
-		NotBefore: wire.Time(d.NotBefore), CacheKey: d.CacheKey, CacheTTL: time.Duration(d.CacheTTL), asked: asked,
-	}
+// receive puts a delivery into an empty message. asked is nil for an event.
+func (s *Service) receive(m *Message, d *delivery.Delivery, asked *rpc.Responder) {
+	m.FromName, m.FromID, m.ResponseTopic, m.Topic = d.From.Name, d.From.ID, d.From.Inbox, d.Topic
+	m.ContentType, m.MessageID, m.Header, m.Payload = d.ContentType, d.ID, d.Header, wire.Copy(d.Payload)
+	m.Time, m.NotBefore, m.Attempt = wire.Time(d.Time), wire.Time(d.NotBefore), d.Attempt
+	m.CacheKey, m.CacheTTL, m.asked = d.CacheKey, time.Duration(d.CacheTTL), asked
 	if d.Scope != wire.ToAll {
 		m.ToName = s.Name
 	}
@@ -135,7 +134,6 @@ func (s *Service) received(d *delivery.Delivery, asked *rpc.Responder) (m Messag
 		}
 		m.Header[HeaderReason], m.Header[HeaderAttempts] = d.Reason, strconv.Itoa(d.Failures)
 	}
-	return m
 }
 
 // response returns the message of a response to the request with the given

@@ -71,14 +71,19 @@ func (s *Service) publish(ctx context.Context, ms []Message) error {
 // send queues an event or a response. The batch is nil for a response that
 // nobody wants.
 func (s *Service) send(l wait.Limit, m *Message) (*outbox.Batch, error) {
-	e := s.envelope(m)
+	var e wire.Envelope
+	s.fill(&e, m)
 	if m.answers != nil {
 		e.ContentType = m.ContentType
 		return m.answers.Send(l, &e, outbox.Callback{})
 	}
-	dest, err := m.address().Resolve(s.instance.Roster.View())
-	if err != nil {
-		return nil, err
+	dest := outbox.Dest{ContentType: m.ContentType, Service: m.ToName}
+	if m.ToID != "" {
+		to, err := m.address().Instance(s.instance.Roster.View())
+		if err != nil {
+			return nil, err
+		}
+		dest.Instance = to.Token
 	}
 	return s.instance.Outbox.Add(l, dest, &e, outbox.Callback{})
 }

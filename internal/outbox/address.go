@@ -28,20 +28,15 @@ type Address struct {
 	Service, ID string // each narrows the address, unless it is empty
 }
 
-// Resolve returns the destination of an address. It fails if the address names
-// an instance that is not live, or that does not handle the content type.
-func (a Address) Resolve(v *roster.View) (Dest, error) {
-	dest := Dest{ContentType: a.ContentType, Service: a.Service}
-	if a.ID == "" {
-		return dest, nil
-	}
+// Instance returns the instance that an address with an ID names. It fails if
+// that instance is not live, or does not handle the content type.
+func (a Address) Instance(v *roster.View) (*roster.Member, error) {
 	to := v.Instance(a.Service, a.ID)
 	if to == nil {
-		return dest, fmt.Errorf("%w: %q has no instance %q", ErrNoResponders, a.Service, a.ID)
+		return nil, fmt.Errorf("%w: %q has no instance %q", ErrNoResponders, a.Service, a.ID)
 	}
 	if _, ok := to.Sub(a.ContentType); !ok {
-		return dest, fmt.Errorf("%w: instance %q of %q has no handler for it", ErrNoResponders, a.ID, a.Service)
+		return nil, fmt.Errorf("%w: instance %q of %q has no handler for it", ErrNoResponders, a.ID, a.Service)
 	}
-	dest.Instance = to.Token
-	return dest, nil
+	return to, nil
 }

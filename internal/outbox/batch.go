@@ -33,10 +33,10 @@ type Callback struct {
 // A Batch is one NSQ message on its way out.
 type Batch struct {
 	body      []byte
-	buffer    *buffer // nil if the caller has supplied a finished body
-	count     int     // envelopes in body
-	size      int     // its share of pending.bytes
-	due       time.Time
+	buffer    *buffer   // nil if the caller has supplied a finished body
+	count     int       // envelopes in body
+	size      int       // its share of pending.bytes
+	due       int64     // as in wire.Header
 	deadline  time.Time // the latest among its senders
 	callbacks []Callback
 
@@ -81,24 +81,39 @@ type pending struct {
 	bytes   int      // in these batches and in those that are being published
 }
 
-// add appends an envelope to the last batch if it fits there and is due at the
-// same time, and otherwise to a new one. No batch exceeds limit bytes.
-func (p *pending) add(e *wire.Envelope, limit int) (*Batch, error) {
-	due := wire.Time(max(e.NotBefore, 0))
-	if n := len(p.batches); n > 0 {
-		last, room := p.batches[n-1], min(limit, maxBytes)
-		if last.buffer != nil && last.due.Equal(due) && last.count < maxEnvelopes && last.size+len(e.Payload) < room {
-			if body := e.Append(last.body); len(body) <= room {
-				p.bytes += len(body) - last.size
-				last.body, last.size = body, len(body)
-				last.count++
-				return last, nil
-			}
-		}
+func (p *pending) last() *Batch {
+	if len(p.batches) == 0 {
+		return nil
 	}
+	return p.batches[len(p.batches)-1]
+}
 
+// extend appends an envelope to the last batch, if it fits there and is due at
+// the same time.
+func (p *pending) extend(e *wire.Envelope, limit int) bool {
+	last, room := p.last(), min(limit, maxBytes)
+	if last == nil || last.buffer == nil || last.due != max(e.NotBefore, 0) || last.count == maxEnvelopes || last.size+len(e.Payload) >= room {
+		return false
+	}
+	body := e.Append(last.body)
+	if len(body) > room {
+		return false
+	}
+	p.bytes += len(body) - last.size
+	last.body, last.size = body, len(body)
+	last.count++
+	return true
+}
+
+// add appends an envelope to the last batch, or else to a new one. No batch
+// exceeds limit bytes.
+func (p *pending) add(e *wire.Envelope, limit int) (*Batch, error) {
+	if p.extend(e, limit) {
+		return p.last(), nil
+	}
+	due := max(e.NotBefore, 0)
 	buf, header := buffers.Get().(*buffer), p.header
-	header.Due = wire.Nanos(due)
+	header.Due = due
 	body := e.Append(header.Begin(buf.body))
 	if len(body) > limit {
 		return nil, tooLarge(len(body), limit)

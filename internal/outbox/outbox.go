@@ -81,7 +81,7 @@ func (o *Outbox) AddWhole(l wait.Limit, d Dest, body []byte) (*Batch, error) {
 // messages already and this may be their only copy. The listener always learns
 // the result, at the latest after the timeout.
 func (o *Outbox) Republish(timeout time.Duration, d Dest, body []byte, due time.Time, listener Listener) {
-	if err := o.push(wait.Instant(timeout), d, math.MaxInt, &Batch{body: body, due: due}, Callback{Listener: listener}); err != nil {
+	if err := o.push(wait.Instant(timeout), d, math.MaxInt, &Batch{body: body, due: wire.Nanos(due)}, Callback{Listener: listener}); err != nil {
 		listener.Published(0, err)
 	}
 }

@@ -149,8 +149,8 @@ func (q *queue) try(l wait.Limit, batches []*Batch) (accepted int, err error) {
 	for i, b := range batches {
 		messages[i].Body = b.body
 		// An instance keeps its own delayed messages, because its inbox is ephemeral.
-		if !b.due.IsZero() && (q.route.Instance == 0 || b.buffer == nil) {
-			messages[i].Delay = time.Until(b.due)
+		if b.due != 0 && (q.route.Instance == 0 || b.buffer == nil) {
+			messages[i].Delay = time.Until(wire.Time(b.due))
 		}
 	}
 	return q.outbox.transport.Publish(l, &q.route, messages)

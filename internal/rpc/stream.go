@@ -92,11 +92,14 @@ func (c *collector) expect(v *roster.View, req *Request) (dest outbox.Dest, err 
 		return dest, nil
 	}
 	to := req.To
-	if dest, err = to.Resolve(v); err != nil {
-		return dest, err
-	}
-	if dest.Instance != 0 {
-		sub, _ := v.Instance(to.Service, to.ID).Sub(to.ContentType)
+	dest.ContentType, dest.Service = to.ContentType, to.Service
+	if to.ID != "" {
+		member, err := to.Instance(v)
+		if err != nil {
+			return dest, err
+		}
+		sub, _ := member.Sub(to.ContentType)
+		dest.Instance = member.Token
 		c.peers = append(c.peers, peer{name: to.Service, id: to.ID, token: dest.Instance, endless: sub.Endless})
 		return dest, nil
 	}
