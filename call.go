@@ -92,10 +92,10 @@ func (s *Service) Gather(ctx context.Context, m Message) iter.Seq2[Message, erro
 // responses on a goroutine of its own; its error is logged. The request is
 // published whether or not anyone listens yet, and does not expire.
 //
-// If all responders use Handle, the channel closes when they have finished. One
-// that uses Consume may answer any number of times, so then it closes after
-// Config.Timeout of silence. A responder's failure or loss arrives as a Message
-// with Err set.
+// The channel closes after Config.Timeout of silence, since a responder that uses
+// Consume may answer any number of times. If all responders use Handle, it closes
+// as soon as they have finished. A responder's failure or loss arrives as a
+// Message with Err set.
 //
 // A response may itself be sent with Request, to carry on a conversation.
 func (s *Service) Request(m Message, h Handler) (err error) {

@@ -197,6 +197,8 @@ func TestAResponseToAnEventIsDiscarded(t *testing.T) {
 
 	require.NoError(t, s.Emit(response))
 	assert.Empty(t, request(t, s, response).final(t))
+	_, err := s.Call(t.Context(), response)
+	assert.ErrorIs(t, err, colony.ErrNoResponders)
 
 	settle(t, c)
 	assert.Empty(t, strays.all())

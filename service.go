@@ -225,7 +225,7 @@ func (s *Service) shutdown(ctx context.Context, l wait.Limit) error {
 	defer close(s.closed)
 	ctx, cancel := context.WithDeadline(ctx, l.Deadline)
 	defer cancel()
-	late, cancelLate := wait.Overtime(ctx)
+	late, cancelLate := wait.WithGracePeriod(ctx)
 	defer cancelLate()
 
 	s.stopAccepting()

@@ -90,7 +90,7 @@ func (t *trial) needNSQ() {
 	for range t.nodes {
 		t.NSQD = t.spawn("nsqd")
 	}
-	web := http.Client{Timeout: patience}
+	web := http.Client{Timeout: waitLimit}
 	defer web.CloseIdleConnections()
 	t.check(t.await("nsqd to register", func() bool {
 		resp, err := web.Get("http://" + t.Lookupd.HTTP + "/nodes")

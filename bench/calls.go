@@ -147,17 +147,17 @@ func goNSQCall(t *trial) result {
 		}
 	})
 	return t.calls(func(caller int) roundTrip {
-		timeout := time.NewTimer(patience)
+		timeout := time.NewTimer(waitLimit)
 		return func(_ int, p []byte) error {
 			if err := requests.PublishAsync(subject, p, nil); err != nil {
 				return err
 			}
-			timeout.Reset(patience)
+			timeout.Reset(waitLimit)
 			select {
 			case r := <-inboxes[caller]:
 				return same(r, p)
 			case <-timeout.C:
-				return fmt.Errorf("no response in %v", patience)
+				return fmt.Errorf("no response in %v", waitLimit)
 			}
 		}
 	})

@@ -24,7 +24,7 @@ func (t *trial) open(name string) *colony.Service {
 	s, err := colony.Open(t.ctx, colony.Config{Name: name, Lookupd: []string{t.Lookupd.HTTP}, TLS: t.clientTLS()})
 	t.check(err)
 	t.cleanup(func() {
-		ctx, cancel := context.WithTimeout(context.Background(), patience)
+		ctx, cancel := context.WithTimeout(context.Background(), waitLimit)
 		defer cancel()
 		if err := s.Shutdown(ctx); !errors.Is(err, colony.ErrClosed) {
 			t.note(err)
@@ -105,7 +105,7 @@ func (t *trial) jetStream() jetstream.JetStream {
 // deadline is one context for all of a trial's JetStream operations. Given one without a deadline, the client
 // would make a new one for each.
 func (t *trial) deadline() context.Context {
-	ctx, cancel := context.WithTimeout(t.ctx, 2**duration+patience)
+	ctx, cancel := context.WithTimeout(t.ctx, 2**duration+waitLimit)
 	t.cleanup(cancel)
 	return ctx
 }

@@ -134,7 +134,7 @@ func jetStreamAsync(t *trial) result {
 	l, js := newLedger(t), t.jetStream()
 	jetStreamConsume(t, l)
 	return t.singly(l, func(p []byte) error {
-		_, err := js.PublishAsync(subject, p, jetstream.WithStallWait(patience))
+		_, err := js.PublishAsync(subject, p, jetstream.WithStallWait(waitLimit))
 		return err
 	})
 }

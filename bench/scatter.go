@@ -80,7 +80,7 @@ func natsScatter(t *trial) result {
 				return err
 			}
 			for range replicas {
-				r, err := inbox.NextMsg(patience)
+				r, err := inbox.NextMsg(waitLimit)
 				if err != nil {
 					return err
 				}

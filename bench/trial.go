@@ -8,8 +8,8 @@ import (
 	"time"
 )
 
-// patience is how long anything may take before it counts as lost.
-const patience = 20 * time.Second
+// waitLimit is how long anything may take before it counts as lost.
+const waitLimit = 20 * time.Second
 
 // A side sets up one contestant, measures it once, and reports trouble to the trial.
 type side func(*trial) result
@@ -71,8 +71,8 @@ func (t *trial) await(what string, ready func() bool) error {
 		if t.ctx.Err() != nil {
 			return context.Cause(t.ctx)
 		}
-		if time.Since(start) > patience {
-			return fmt.Errorf("waited %v for %s", patience, what)
+		if time.Since(start) > waitLimit {
+			return fmt.Errorf("waited %v for %s", waitLimit, what)
 		}
 	}
 	return nil

@@ -22,8 +22,8 @@ import (
 	"github.com/colonymq/colony/embedded"
 )
 
-// patience bounds Open and Shutdown. It is long because it only ends failing tests.
-const patience = 30 * time.Second
+// waitLimit bounds Open and Shutdown. It is long because it only ends failing tests.
+const waitLimit = 30 * time.Second
 
 // Cluster is an embedded cluster that belongs to one test.
 type Cluster struct {
@@ -74,19 +74,19 @@ func (c *Cluster) Service(name string, adjust ...func(*colony.Config)) *colony.S
 	for _, f := range adjust {
 		f(&config)
 	}
-	ctx, cancel := context.WithTimeout(context.Background(), patience)
+	ctx, cancel := context.WithTimeout(context.Background(), waitLimit)
 	defer cancel()
 	s, err := colony.Open(ctx, config)
 	if err != nil {
 		c.t.Fatalf("colonytest: open service %q: %v", config.Name, err)
 	}
 	c.t.Cleanup(func() {
-		ctx, cancel := context.WithTimeout(context.Background(), patience)
+		ctx, cancel := context.WithTimeout(context.Background(), waitLimit)
 		defer cancel()
 		// Any other error is the echo of something that the test did on purpose,
 		// such as an earlier Shutdown with a short deadline.
 		if err := s.Shutdown(ctx); err != nil && ctx.Err() != nil {
-			c.t.Errorf("colonytest: service %q did not shut down within %v: %v", config.Name, patience, err)
+			c.t.Errorf("colonytest: service %q did not shut down within %v: %v", config.Name, waitLimit, err)
 		}
 	})
 	return s

@@ -20,9 +20,9 @@ import (
 const (
 	loopback = "127.0.0.1"
 
-	// patience bounds the start and the stop of one server. Both take
+	// waitLimit bounds the start and the stop of one server. Both take
 	// milliseconds unless the disk or the machine has stalled.
-	patience = 30 * time.Second
+	waitLimit = 30 * time.Second
 )
 
 // daemon is what nsqd and nsqlookupd have in common.
@@ -148,8 +148,8 @@ func (s *server) stop() error {
 			return fmt.Errorf("%s had failed: %w", s.name, err)
 		}
 		return nil
-	case <-time.After(patience):
-		return fmt.Errorf("%s did not stop within %v", s.name, patience)
+	case <-time.After(waitLimit):
+		return fmt.Errorf("%s did not stop within %v", s.name, waitLimit)
 	}
 }
 
@@ -181,7 +181,7 @@ type listedNode struct {
 
 // awaitNodes polls s, an nsqlookupd, until its list of nodes satisfies ready.
 func (s *server) awaitNodes(ready func([]listedNode) bool) error {
-	ctx, cancel := context.WithTimeout(context.Background(), patience)
+	ctx, cancel := context.WithTimeout(context.Background(), waitLimit)
 	defer cancel()
 	client := &http.Client{Transport: &http.Transport{}}
 	defer client.CloseIdleConnections()

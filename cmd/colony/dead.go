@@ -63,7 +63,7 @@ type deadLsCmd struct {
 }
 
 func (*deadLsCmd) Help() string {
-	return `It borrows the letters and gives them back, which does not count as an attempt.
+	return `It receives the letters and requeues them, which does not count as an attempt.
 
 Examples:
 

@@ -98,7 +98,7 @@ func (b *bundle) complete(n int, ok bool) {
 
 // history returns what is known of the bundle's earlier deliveries.
 func (b *bundle) history() history {
-	h := history{attempts: b.Attempts, isolated: b.Suspect, oversize: b.oversize}
+	h := history{attempts: b.Attempts, isolated: b.Isolated, oversize: b.oversize}
 	if b.message != nil && b.Reason == "" { // listing dead letters requeues them
 		h.crashes = max(int(b.message.Attempts)-1, 0)
 	}

@@ -31,12 +31,15 @@ type Channel[M any] struct {
 	last     *Job        // what the handler took last
 	expiry   *time.Timer // finishes last before nsqd would deliver it again
 	offering bool
-	closing  bool // C is closed, or will be when the offer ends
+	offered  sync.Cond // on mu: offering has become false
+	closing  bool      // C is closed, or will be when the offer ends
 }
 
 // NewChannel returns a Channel for the Reader field of a [Handler].
 func NewChannel[M any]() *Channel[M] {
-	return &Channel[M]{C: make(chan M), returned: make(chan struct{})}
+	c := &Channel[M]{C: make(chan M), returned: make(chan struct{})}
+	c.offered.L = &c.mu
+	return c
 }
 
 // Returned implements [Reader].
@@ -65,6 +68,7 @@ func (c *Channel[M]) Offer(d *Delivery, m *M) (taken bool) {
 	}
 	if c.offering = false; c.closing {
 		close(c.C)
+		c.offered.Signal()
 	}
 	c.mu.Unlock()
 	if done != nil {
@@ -158,6 +162,9 @@ func (c *Channel[M]) drain(ctx context.Context, sub *Subscription) error {
 		}
 	}
 	c.mu.Lock()
+	for c.offering { // it ends at once, and may yet record what the handler took last
+		c.offered.Wait()
+	}
 	last := c.last
 	c.mu.Unlock()
 	switch {

@@ -25,8 +25,8 @@ func (q *queue) rebalance() {
 		if len(l.bundles) > 0 && now.Sub(l.bundles[0].arrived) > tick {
 			l.shrink(len(l.bundles))
 		}
-		if l.isolated && (now.After(l.suspectUntil) || l.suspect.pending.Load() == 0) {
-			l.suspect = nil
+		if l.isolated && (now.After(l.loneUntil) || l.lone.pending.Load() == 0) {
+			l.lone = nil
 			l.endIsolation(q.idleWorker())
 		}
 	}

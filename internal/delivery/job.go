@@ -41,13 +41,22 @@ type Job struct {
 func (j *Job) settle() bool   { return j.settled.CompareAndSwap(false, true) }
 func (j *Job) record() []byte { return j.bundle.Records[j.index] }
 
+// settleForHandler is settle, and records whether the handler ran out of time.
+// It does that first, because a drain can end as soon as the job is complete.
+func (j *Job) settleForHandler() bool {
+	if sub := j.bundle.sub; sub.ctx.Err() != nil {
+		sub.interrupted.Store(true)
+	}
+	return j.settle()
+}
+
 // Context returns the context for the job's handler. It ends when the
 // subscription is out of time to drain.
 func (j *Job) Context() context.Context { return j.bundle.sub.ctx }
 
 // Finish settles a job that needs nothing more.
 func (j *Job) Finish() {
-	if j.settle() {
+	if j.settleForHandler() {
 		j.bundle.complete(1, true)
 	}
 }
@@ -55,14 +64,14 @@ func (j *Job) Finish() {
 // Fail settles an event whose handler has failed. It is retried, or becomes a
 // dead letter if it has no attempts left or the error is [Permanent].
 func (j *Job) Fail(err error) {
-	if j.settle() {
+	if j.settleForHandler() {
 		j.bundle.sub.retry(j, err)
 	}
 }
 
 // HandBack settles a job by returning it to its service, without using an attempt.
 func (j *Job) HandBack() {
-	if j.settle() {
+	if j.settleForHandler() {
 		j.bundle.sub.handBack([]*Job{j}, 1)
 	}
 }
@@ -71,7 +80,7 @@ func (j *Job) HandBack() {
 // listener, and to report whether it did. The job is finished when nsqd has that
 // response, so that a crash before then runs the request again.
 func (j *Job) Respond(send func(outbox.Listener) (queued bool)) {
-	if j.settle() && !send((*responded)(j.bundle)) {
+	if j.settleForHandler() && !send((*responded)(j.bundle)) {
 		j.bundle.complete(1, true)
 	}
 }
@@ -126,8 +135,5 @@ func (sub *Subscription) work(t task, d *Delivery) {
 		sub.handler.Request(d)
 	default:
 		sub.handler.Event(d)
-	}
-	if sub.ctx.Err() != nil {
-		sub.interrupted.Store(true)
 	}
 }

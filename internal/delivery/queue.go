@@ -58,8 +58,8 @@ type lane struct {
 	prefetch
 	wanted atomic.Int64 // the value of ready when the queue was last unlocked
 
-	suspect      *bundle // the last isolated message to arrive
-	suspectUntil time.Time
+	lone      *bundle // the last isolated message to arrive
+	loneUntil time.Time
 }
 
 func newQueue(config queueConfig) *queue {
@@ -112,11 +112,11 @@ func (q *queue) put(b *bundle) {
 	q.bytes += b.size
 	l.arrived(load, q.full())
 	if b.link != nil {
-		if b.Suspect {
+		if b.Isolated {
 			l.isolate()
-			l.suspect, l.suspectUntil = b, b.arrived.Add(tick)
+			l.lone, l.loneUntil = b, b.arrived.Add(tick)
 			if b.history().crashes > 0 {
-				l.suspectUntil = b.arrived.Add(longIsolation)
+				l.loneUntil = b.arrived.Add(longIsolation)
 			}
 		}
 		if q.ticker == nil {
@@ -144,7 +144,7 @@ func (q *queue) adopt(b *bundle) *lane {
 	if l := q.lane(b.link); l != nil {
 		return l
 	}
-	q.lanes = slices.DeleteFunc(q.lanes, func(l *lane) bool { return len(l.bundles) == 0 && l.link != nil && !l.link.Alive(b.arrived) })
+	q.lanes = slices.DeleteFunc(q.lanes, func(l *lane) bool { return len(l.bundles) == 0 && l.link != nil && !l.link.Alive(time.Now()) })
 	l := &lane{link: b.link, prefetch: prefetch{ready: 1}}
 	l.wanted.Store(1)
 	q.lanes = append(q.lanes, l)

@@ -35,7 +35,7 @@ func (sub *Subscription) retry(job *Job, err error) {
 	sub.engine.Retried(sub.contentType, 1)
 
 	h := b.nextHeader()
-	h.Attempts, h.Hops, h.Suspect, h.Due = attempt, 0, false, wire.Nanos(time.Now().Add(delay))
+	h.Attempts, h.Hops, h.Isolated, h.Due = attempt, 0, false, wire.Nanos(time.Now().Add(delay))
 	sub.requeue([]*Job{job}, h, 1)
 }
 
@@ -51,7 +51,7 @@ func (sub *Subscription) handBack(jobs []*Job, size int) {
 func (sub *Subscription) isolate(jobs []*Job) {
 	b := jobs[0].bundle
 	h := b.nextHeader()
-	h.Suspect, h.Attempts = true, b.Attempts+isolateAfter // any further deliveries were to an older release
+	h.Isolated, h.Attempts = true, b.Attempts+isolateAfter // any further deliveries were to an older release
 	sub.requeue(jobs, h, 1)
 }
 
@@ -67,7 +67,7 @@ func (sub *Subscription) requeue(jobs []*Job, h wire.Header, size int) {
 		b.message.RequeueWithoutBackoff(time.Until(wire.Time(h.Due)))
 		b.complete(len(jobs), true)
 	default:
-		dest := outbox.Dest{ContentType: sub.contentType, Service: e.Self.Name, Anchored: h.Suspect}
+		dest := outbox.Dest{ContentType: sub.contentType, Service: e.Self.Name, SameNode: h.Isolated}
 		for piece := range slices.Chunk(records(jobs), size) {
 			(&replacement{b, len(piece), dest, wire.Bundle{Header: h, Records: piece}.Encode(), wire.Time(h.Due)}).publish()
 		}

@@ -138,7 +138,7 @@ func (sub *Subscription) startDrain(ctx context.Context) {
 func (sub *Subscription) drain(ctx context.Context) {
 	defer close(sub.closed)
 	defer sub.engine.unregister(sub)
-	late, cancel := wait.Overtime(ctx)
+	late, cancel := wait.WithGracePeriod(ctx)
 	defer cancel()
 
 	if sub.options.Broadcast && sub.engine.leaving() {

@@ -25,7 +25,7 @@ var badRecord = []byte{1, 100}
 func TestReplayKeepsTheMessageAndForgetsItsFailures(t *testing.T) {
 	fresh := wire.Header{Scope: wire.ToService, Token: 7, Name: "shop", ID: "shop-1", ContentType: "order"}
 	failed := fresh
-	failed.Due, failed.Requeued, failed.Suspect, failed.Hops = 99, true, true, 1
+	failed.Due, failed.Requeued, failed.Isolated, failed.Hops = 99, true, true, 1
 	failed.Attempts, failed.Failures, failed.Reason = 2, 3, "declined"
 	events := []wire.Envelope{{ID: "a", Time: 5, Header: map[string]string{"k": "v"}, Payload: []byte("one")}, {ID: "b"}}
 

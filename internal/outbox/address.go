@@ -19,7 +19,7 @@ type Dest struct {
 	Service     string       // if not empty, only this service is to get it
 	Instance    uint64       // if not 0, only the instance with this token
 	Via         *broker.Node // the node to prefer, or nil
-	Anchored    bool         // see roster.Audience
+	SameNode    bool         // see roster.Audience
 }
 
 // An Address is a destination as the sender of a message names it.

@@ -27,7 +27,7 @@ type Route struct {
 // routeTo returns the route to a destination, and the scope of its bundles.
 func routeTo(space names.Space, d Dest) (Route, wire.Scope) {
 	r := Route{Audience: roster.Audience{
-		Instance: d.Instance, ContentType: d.ContentType, Service: d.Service, Via: d.Via, Anchored: d.Anchored,
+		Instance: d.Instance, ContentType: d.ContentType, Service: d.Service, Via: d.Via, SameNode: d.SameNode,
 	}}
 	if names.IsDeadLetters(d.ContentType) {
 		r.Channels = []string{names.DeadChannel}

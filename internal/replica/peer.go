@@ -78,7 +78,7 @@ func (s *Store) dispatch(via *broker.Node, link *broker.Link, b *wire.Bundle, f 
 	}
 
 	switch entries := b.Records[:len(b.Records)-1]; f.Purpose {
-	case wire.Beat:
+	case wire.Heartbeat:
 		s.receiveHeartbeat(ss, b.Token, f, entries)
 	case wire.Ack:
 		if f.Session == ss.id {

@@ -22,9 +22,9 @@ type Audience struct {
 	Service     string // if not empty, only the consumers in this service
 
 	Via *broker.Node // if not nil, the node to prefer among equally good ones
-	// Anchored makes every instance prefer the same node. Otherwise instances
+	// SameNode makes every instance prefer the same node. Otherwise instances
 	// spread over the cluster.
-	Anchored bool
+	SameNode bool
 }
 
 // Pick chooses the node on which to publish to a topic: one on which the whole
@@ -69,7 +69,7 @@ func (r *Roster) Pick(topic string, a Audience) (n *broker.Node, generation int,
 	r.mu.Unlock()
 
 	if !ok {
-		r.Hurry()
+		r.PollSoon()
 		return nil, 0, errPending
 	}
 	return n, generation, nil
@@ -104,7 +104,7 @@ func (r *Roster) rank(n *broker.Node, topic string, a Audience) uint64 {
 	hash := fnv.New64a()
 	_, _ = hash.Write([]byte(n.String() + topic)) // never fails
 	rank := hash.Sum64()
-	if !a.Anchored {
+	if !a.SameNode {
 		rank ^= r.config.Token
 	}
 	return rank | 1

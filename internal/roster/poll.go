@@ -22,9 +22,9 @@ const (
 	minPoll, maxPoll = 500 * time.Millisecond, 20 * time.Second
 )
 
-// Hurry starts a poll of the channel lists, unless one began very recently. An
+// PollSoon starts a poll of the channel lists, unless one began very recently. An
 // instance calls it repeatedly while it waits for a peer that may have died.
-func (r *Roster) Hurry() {
+func (r *Roster) PollSoon() {
 	if time.Since(*r.lastPoll.Load()) >= minPoll {
 		r.pollNow.Send()
 	}

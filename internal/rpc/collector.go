@@ -22,6 +22,7 @@ type collector struct {
 	done   bool  // nothing more will be added
 	err    error // what the reader gets after the responses
 
+	forwarding bool      // a response has been taken, but the reader has no room for it yet
 	checked    bool      // it has been open at an earlier check
 	quietSince time.Time // zero if there has been news since the last check
 	grants     []grant   // for the owner to send

@@ -35,7 +35,7 @@ func (f *Failure) Error() string { return f.Text }
 type Roster interface {
 	View() *roster.View
 	Gone(token uint64, via *broker.Node) bool
-	Hurry()
+	PollSoon()
 }
 
 // Cache is where an Endpoint keeps the responses to cached queries.

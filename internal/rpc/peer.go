@@ -142,7 +142,7 @@ func (p *peer) missing(now time.Time) bool {
 // checkSilence ends a stream without a deadline that has had no news for too
 // long. The time does not run while the reader is behind.
 func (c *collector) checkSilence(now time.Time, limit time.Duration) {
-	if c.quietSince.IsZero() || c.head < len(c.unread) || now.Before(c.notBefore) {
+	if c.quietSince.IsZero() || c.head < len(c.unread) || c.forwarding || now.Before(c.notBefore) {
 		c.quietSince = now
 	}
 	if now.Sub(c.quietSince) < limit {

@@ -10,11 +10,11 @@ const maxBuffered = 16
 // stream, and the stream is closed when read returns.
 func Read[M any](st *Stream, convert func(Response) M, read func(<-chan M)) {
 	f := &forwarder[M]{stream: st, convert: convert}
+	f.users.Store(2)
 	st.mu.Lock()
 	f.responses = make(chan M, min(max(len(st.peers), 1), maxBuffered))
 	st.forward = f.forward
 	st.unlock()
-	f.users.Store(2)
 	f.forward()
 	st.endpoint.readers.Go(func() {
 		defer f.stop()
@@ -64,7 +64,7 @@ func (f *forwarder[M]) move(stopped <-chan struct{}) {
 		}
 		found := st.pop(&r)
 		done := st.done
-		f.active = found || done
+		f.active, st.forwarding = found || done, found
 		st.unlock()
 		if !found {
 			if done {

@@ -86,8 +86,11 @@ func (ep *Endpoint) send(l wait.Limit, req *Request, deadline time.Time) (st *St
 // the request's destination.
 func (c *collector) expect(v *roster.View, req *Request) (dest outbox.Dest, err error) {
 	if r := req.Answers; r != nil {
-		if c.done = r.endpoint == nil; !c.done { // or else it answers an event, and goes nowhere
+		switch c.done = r.endpoint == nil; { // a response to an event goes nowhere
+		case !c.done:
 			c.peers = append(c.peers, peer{name: r.to.Name, id: r.to.ID, token: r.to.Token, endless: true})
+		case !c.openEnded():
+			return dest, outbox.ErrNoResponders
 		}
 		return dest, nil
 	}

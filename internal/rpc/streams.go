@@ -126,7 +126,7 @@ func (ep *Endpoint) sweep(ctx context.Context) {
 			st.unlockAndWake()
 		}
 		if waiting {
-			ep.Roster.Hurry()
+			ep.Roster.PollSoon()
 		}
 	}
 }

@@ -42,7 +42,7 @@ func TestClusterComesBackWithItsTopics(t *testing.T) {
 	require.Equal(t, want, Topics(t, c.NSQD()[0]))
 	require.EventuallyWithT(t, func(t *assert.CollectT) {
 		assert.Equal(t, want, LookupdTopics(t, c.Lookupd()))
-	}, patience, 5*time.Millisecond)
+	}, waitLimit, 5*time.Millisecond)
 }
 
 func TestFlagsReachTheirNodes(t *testing.T) {

@@ -88,7 +88,7 @@ func request(t require.TestingT, method, addr, path string, body []byte) []byte 
 	req, err := http.NewRequest(method, "http://"+addr+path, bytes.NewReader(body))
 	require.NoError(t, err)
 	// An idle connection would show up in leak checks, and go stale at a restart.
-	client := http.Client{Timeout: patience, Transport: &http.Transport{DisableKeepAlives: true}}
+	client := http.Client{Timeout: waitLimit, Transport: &http.Transport{DisableKeepAlives: true}}
 	resp, err := client.Do(req)
 	require.NoError(t, err)
 	defer resp.Body.Close()

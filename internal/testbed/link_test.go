@@ -105,7 +105,7 @@ func send(t *testing.T, conn net.Conn, text string) {
 
 func expect(t *testing.T, conn net.Conn, text string) {
 	t.Helper()
-	require.NoError(t, conn.SetReadDeadline(time.Now().Add(patience)))
+	require.NoError(t, conn.SetReadDeadline(time.Now().Add(waitLimit)))
 	got := make([]byte, len(text))
 	_, err := io.ReadFull(conn, got)
 	require.NoError(t, err)
@@ -120,6 +120,6 @@ func expectSilence(t *testing.T, conn net.Conn) {
 
 func expectEOF(t *testing.T, conn net.Conn) {
 	t.Helper()
-	require.NoError(t, conn.SetReadDeadline(time.Now().Add(patience)))
+	require.NoError(t, conn.SetReadDeadline(time.Now().Add(waitLimit)))
 	require.ErrorIs(t, <-readAsync(conn), io.EOF)
 }

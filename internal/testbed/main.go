@@ -21,8 +21,8 @@ import (
 const (
 	roleEnv = "COLONY_TESTBED_ROLE"
 
-	// patience bounds every wait. It is long because it only ends failing tests.
-	patience = 30 * time.Second
+	// waitLimit bounds every wait. It is long because it only ends failing tests.
+	waitLimit = 30 * time.Second
 )
 
 // mainCalled guards Spawn: without Main, a child would run the tests again and

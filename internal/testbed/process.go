@@ -99,8 +99,8 @@ func (p *Process) Wait() error {
 	p.t.Helper()
 	select {
 	case <-p.done:
-	case <-time.After(patience):
-		p.t.Fatalf("testbed: %v did not exit within %v", p, patience)
+	case <-time.After(waitLimit):
+		p.t.Fatalf("testbed: %v did not exit within %v", p, waitLimit)
 	}
 	return p.err
 }
@@ -116,7 +116,7 @@ func (p *Process) Lines() []string { return p.stdout.since(0) }
 // or after 30 s.
 func (p *Process) WaitLine(prefix string) string {
 	p.t.Helper()
-	deadline := time.Now().Add(patience)
+	deadline := time.Now().Add(waitLimit)
 	for seen := 0; ; time.Sleep(2 * time.Millisecond) {
 		exited := p.exited() // read first, so that the lines below are then the last
 		lines := p.stdout.since(seen)
@@ -128,7 +128,7 @@ func (p *Process) WaitLine(prefix string) string {
 			p.t.Fatalf("testbed: %v ended (%v) without printing %q", p, p.cmd.ProcessState, prefix)
 		}
 		if time.Now().After(deadline) {
-			p.t.Fatalf("testbed: %v did not print %q within %v", p, prefix, patience)
+			p.t.Fatalf("testbed: %v did not print %q within %v", p, prefix, waitLimit)
 		}
 	}
 }

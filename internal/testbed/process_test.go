@@ -88,7 +88,7 @@ func TestFrozenChildIsSilentUntilThawed(t *testing.T) {
 		_, _ = conn.Write([]byte("x"))
 		_, err := conn.Read(make([]byte, 1))
 		return os.IsTimeout(err)
-	}, patience, time.Millisecond)
+	}, waitLimit, time.Millisecond)
 	p.Thaw()
 	expect(t, conn, "x")
 

@@ -114,7 +114,7 @@ func (s *Server) awaitListed() {
 			ports = append(ports, strconv.Itoa(p.TCPPort))
 		}
 		assert.Contains(t, ports, port)
-	}, patience, 5*time.Millisecond, "testbed: nsqlookupd does not list %v", s.process())
+	}, waitLimit, 5*time.Millisecond, "testbed: nsqlookupd does not list %v", s.process())
 }
 
 func (s *Server) cleanUp() {

@@ -126,13 +126,13 @@ func Jitter(d time.Duration) time.Duration {
 	return d + rand.N(d/4+1)
 }
 
-// overtime is how long the context of [Overtime] outlives its parent.
-const overtime = 250 * time.Millisecond
+// gracePeriod is how long the context of [WithGracePeriod] outlives its parent.
+const gracePeriod = 250 * time.Millisecond
 
-// Overtime returns a context that ends 250 ms after ctx does. It is for the
+// WithGracePeriod returns a context that ends 250 ms after ctx does. It is for the
 // clean-up that has to follow a missed deadline.
-func Overtime(ctx context.Context) (context.Context, context.CancelFunc) {
+func WithGracePeriod(ctx context.Context) (context.Context, context.CancelFunc) {
 	late, cancel := context.WithCancel(context.Background())
-	stop := context.AfterFunc(ctx, func() { time.AfterFunc(overtime, cancel) })
+	stop := context.AfterFunc(ctx, func() { time.AfterFunc(gracePeriod, cancel) })
 	return late, func() { stop(); cancel() }
 }

@@ -72,7 +72,7 @@ type Header struct {
 	// A receiver sets the rest when it publishes records again.
 
 	Requeued bool   // a retry or hand-back, not meant for multicast subscribers
-	Suspect  bool   // was in flight when processes died, and now travels alone
+	Isolated bool   // was in flight when processes died, and now travels alone
 	Hops     int    // hand-backs so far
 	Attempts int    // attempts used up
 	Failures int    // of a dead letter: the attempts that led to it
@@ -81,7 +81,7 @@ type Header struct {
 
 const (
 	headerRequeued = 1 << iota
-	headerSuspect
+	headerIsolated
 )
 
 // A Bundle is a decoded NSQ message. Its records point into that message.
@@ -96,7 +96,7 @@ func (h *Header) Begin(buf []byte) []byte {
 	b := append(append(buf[:0], Magic...), Version, 0, 0, 0, 0)
 	b = appendInt(b, int(h.Kind))
 	b = appendInt(b, int(h.Scope))
-	b = binary.AppendUvarint(b, bit(h.Requeued, headerRequeued)|bit(h.Suspect, headerSuspect))
+	b = binary.AppendUvarint(b, bit(h.Requeued, headerRequeued)|bit(h.Isolated, headerIsolated))
 	b = appendFixed(b, h.Token)
 	b = appendString(b, h.Name)
 	b = appendString(b, h.ID)
@@ -150,7 +150,7 @@ func Decode(body []byte) (Bundle, error) {
 	r := reader{rest: body[headerAt:]}
 	b.Kind, b.Scope = Kind(r.int()), Scope(r.int())
 	flags := r.uvarint()
-	b.Requeued, b.Suspect = flags&headerRequeued != 0, flags&headerSuspect != 0
+	b.Requeued, b.Isolated = flags&headerRequeued != 0, flags&headerIsolated != 0
 	b.Token, b.Name, b.ID, b.ContentType = r.fixed(), r.string(), r.string(), r.string()
 	b.Due = int64(r.uvarint())
 	b.Hops, b.Attempts, b.Failures, b.Reason = r.int(), r.int(), r.int(), r.string()

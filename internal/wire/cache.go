@@ -58,24 +58,24 @@ func (e *Entry) Decode(record []byte) error {
 // A Purpose says what a cache bundle is for.
 type Purpose uint8
 
-// The purposes. Beat and Bye go to all replicas, the others to one.
+// The purposes. Heartbeat and Bye go to all replicas, the others to one.
 const (
-	Beat     Purpose = iota // renews the sender's lease, and carries its writes
-	Bye                     // the sender has given up its lease
-	Ack                     // the sender has every Beat of Session up to Seq
-	Want                    // the sender asks for a copy, and calls that transfer Session
-	Part                    // part number Seq of the transfer Session
-	LastPart                // the same, and there are no more
+	Heartbeat Purpose = iota // renews the sender's lease, and carries its writes
+	Bye                      // the sender has given up its lease
+	Ack                      // the sender has every Heartbeat of Session up to Seq
+	Want                     // the sender asks for a copy, and calls that transfer Session
+	Part                     // part number Seq of the transfer Session
+	LastPart                 // the same, and there are no more
 )
 
 // A Frame is the last record of a cache bundle.
 type Frame struct {
 	Purpose Purpose
-	Session int64 // of a Beat: the sender's clock when it last started afresh
+	Session int64 // of a Heartbeat: the sender's clock when it last started afresh
 	Seq     uint64
 	Clock   int64  // the sender's clock
-	Synced  bool   // of a Beat: the sender can give a copy
-	Claims  uint64 // of an Ack: the Seq of the sender's last Beat with a claim
+	Synced  bool   // of a Heartbeat: the sender can give a copy
+	Claims  uint64 // of an Ack: the Seq of the sender's last Heartbeat with a claim
 	Floor   int64  // of a LastPart: the latest write that the sender has forgotten
 }
 

@@ -38,7 +38,7 @@ func (s source) header() wire.Header {
 	return wire.Header{
 		Kind: wire.Kind(s.IntN(4)), Scope: wire.Scope(s.IntN(3)), Token: s.uint64(),
 		Name: s.string(), ID: s.string(), ContentType: s.string(), Due: s.int64(),
-		Requeued: s.bool(), Suspect: s.bool(), Hops: s.int(), Attempts: s.int(), Failures: s.int(), Reason: s.string(),
+		Requeued: s.bool(), Isolated: s.bool(), Hops: s.int(), Attempts: s.int(), Failures: s.int(), Reason: s.string(),
 	}
 }
 
