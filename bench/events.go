@@ -13,8 +13,14 @@ import (
 // A publisher sends events number seq and up. It may not keep the payloads.
 type publisher func(seq int, batch [][]byte) error
 
+// A tracker numbers events and waits for their arrival.
+type tracker interface {
+	issue(p []byte, caller, seq int) error
+	settle()
+}
+
 // events measures from publishing to handling, batchSize events at a time.
-func (t *trial) events(l *ledger, batchSize int, publish publisher) result {
+func (t *trial) events(l tracker, batchSize int, publish publisher) result {
 	return t.load(func(caller int) step {
 		batch := buffers(batchSize, t.size)
 		return func(seq int) (int, error) {
@@ -32,7 +38,7 @@ func (t *trial) events(l *ledger, batchSize int, publish publisher) result {
 func (t *trial) batchSize() int { return min(1000, MiB/t.size) }
 
 // singly measures a side that publishes one event at a time.
-func (t *trial) singly(l *ledger, publish func(p []byte) error) result {
+func (t *trial) singly(l tracker, publish func(p []byte) error) result {
 	return t.events(l, 1, func(_ int, batch [][]byte) error { return publish(batch[0]) })
 }
 

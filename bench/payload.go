@@ -77,11 +77,16 @@ func (s *slot) free() bool { return s.awaited.Load() == 0 }
 
 // issue makes p the publisher's next event, as soon as there is room for it.
 func (l *ledger) issue(p []byte, caller, seq int) error {
+	fill(p, caller, seq)
+	return l.expect(caller, seq)
+}
+
+// expect waits until an event's slot is free, and takes it.
+func (l *ledger) expect(caller, seq int) error {
 	s := l.slot(caller, seq)
 	if err := l.t.await("an event", s.free); err != nil {
 		return err
 	}
-	fill(p, caller, seq)
 	s.sent = 0
 	if l.t.latency.wants(caller, seq) {
 		s.sent = now()

@@ -51,6 +51,7 @@ func (w work) withDefaults() work {
 const (
 	microName     = "NATS micro"
 	jetStreamName = "JetStream, async publish"
+	coreName      = "NATS core, no acks"
 	scatterName   = "NATS scatter-gather"
 	kvGetName     = "NATS KV Get"
 )
@@ -72,13 +73,18 @@ var headline = []row{
 	{name: "events/jetstream", title: "Events, Publish to Handle",
 		colony: colonyPublish, peer: jetStreamAsync, against: jetStreamName, target: 10, maxAllocs: 3},
 	{name: "events/core", title: "Events, Publish to Handle",
-		colony: colonyPublish, peer: natsPublish, against: "NATS core, no acks", target: 1, maxAllocs: 3},
+		colony: colonyPublish, peer: natsPublish, against: coreName, target: 1, maxAllocs: 3},
 	{name: "events/emit-256", title: "Events, 256 Emit to Consume", work: work{callers: 256},
 		colony: colonyEmit, peer: jetStreamSync, against: "JetStream, sync publish", target: 3, maxAllocs: 3},
 	{name: "events/emit-1", title: "Events, one Emit to Consume",
 		colony: colonyEmit, peer: goNSQPublish, against: "go-nsq Publish", target: 1, maxAllocs: 3},
 	{name: "events/16KiB", title: "Events, 16 KiB", work: work{size: 16 * KiB},
 		colony: colonyPublish, peer: jetStreamAsync, against: jetStreamName, target: 1.5, maxAllocs: 3},
+
+	{name: "multicast/publish", title: "Multicast events, 3 replicas, Publish",
+		colony: colonyMulticast, peer: natsMulticast, against: coreName},
+	{name: "multicast/emit-256", title: "Multicast events, 3 replicas, 256 Emit", work: work{callers: 256},
+		colony: colonyMulticastEmit, peer: natsMulticast, against: coreName},
 
 	{name: "scatter/gather", title: "Gather, 3 replicas, 256 callers", work: work{callers: 256},
 		colony: colonyGather, peer: natsScatter, against: scatterName, target: 2},

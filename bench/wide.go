@@ -33,6 +33,8 @@ var wide = []row{
 	versusJetStream("wide/1KiB-events", "Events, 1 KiB", work{size: KiB}),
 	versusMicro("wide/512KiB-call", "Call, 512 KiB, 16 callers", work{callers: 16, size: 512 * KiB}),
 	versusJetStream("wide/512KiB-events", "Events, 512 KiB", work{size: 512 * KiB}),
+	{name: "wide/16KiB-multicast", title: "Multicast events, 3 replicas, 16 KiB", work: work{size: 16 * KiB},
+		colony: colonyMulticast, peer: natsMulticast, against: coreName},
 	// Two sizes show whether memory grows with the backlog.
 	{name: "wide/backlog-1M", title: "Drain one million events",
 		colony: drain(1e6), peer: colonyPublish, against: plainName, slow: true},
