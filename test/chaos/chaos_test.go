@@ -16,9 +16,11 @@ import (
 )
 
 var (
-	length = flag.Duration("chaos.for", 15*time.Second, "how long faults go on")
-	seed   = flag.Uint64("chaos.seed", 1, "the seed of the faults")
-	events = flag.Int64("chaos.events", defaultEvents, "how many events are published meanwhile")
+	length   = flag.Duration("chaos.for", 15*time.Second, "how long faults go on")
+	seed     = flag.Uint64("chaos.seed", 1, "the seed of the faults")
+	events   = flag.Int64("chaos.events", defaultEvents, "how many unicast events are published meanwhile")
+	calm     = flag.Bool("chaos.calm", false, "run the traffic and the checks without any fault")
+	recovery = flag.Duration("chaos.settle", settling, "how long each wait for the colony to recover may take")
 )
 
 // warmUp events precede the faults, so that what is made on first use exists.
@@ -28,19 +30,32 @@ func TestMain(m *testing.M) {
 	testbed.Main(m, map[string]func([]string){"instance": runInstance})
 }
 
-func TestChaosLosesNothingAndLeavesNothing(t *testing.T) {
+func TestChaosLosesNothingAndLeavesNothing(t *testing.T) { runChaos(t, false) }
+
+func TestChaosWithGentleFaultsRepeatsNothingAndFailsNoCall(t *testing.T) { runChaos(t, true) }
+
+func runChaos(t *testing.T, gentle bool) {
+	t.Parallel()
 	require.True(t, *length >= time.Second && *length <= 6*time.Hour, "-chaos.for must be from 1s to 6h")
 	require.True(t, *events > 0 && *events <= maxEvents-warmUp, "-chaos.events must be from 1 to %d", maxEvents-warmUp)
-	w := newWorld(t)
+	require.Positive(t, *recovery, "-chaos.settle")
+	w := newWorld(t, gentle)
 	l := w.ledger
 
 	l.release.Store(warmUp)
 	w.exercise()
 	w.settle()
 	vitalsBefore, topicsBefore := w.probe(t), w.topics(t)
+	if t.Failed() {
+		w.checkLiveEvents()
+		w.checkFindings()
+	}
 	require.False(t, t.Failed(), "the colony does not work even without faults")
 
 	steps, faults := w.plan(*seed, *length)
+	if *calm {
+		steps, faults = nil, nil
+	}
 	w.storm(steps)
 	w.exercise()
 	w.settle()
@@ -53,6 +68,9 @@ func TestChaosLosesNothingAndLeavesNothing(t *testing.T) {
 			name, f.handled, f.dead, f.wronged, f.duplicates, len(f.lost))
 		assert.Empty(t, f.lost, "%s lost events", name)
 	}
+	w.checkLiveEvents()
+	w.checkFindings()
+	t.Logf("streams: %d whole, %d ended by an error", l.streams.Load(), l.streamErrors.Load())
 	t.Logf("responses: %d right, %d wrong, %d errors", l.answered.Load(), l.misrouted.Load(), l.unanswered.Load())
 	assert.Zero(t, l.misrouted.Load(), "responses that reached the wrong caller")
 	t.Logf("cache writes: %d done, %d errors", l.written.Load(), l.writeErrors.Load())
@@ -96,7 +114,7 @@ func (w *world) storm(steps []step) {
 	})
 	for _, s := range steps {
 		time.Sleep(s.at - time.Since(began))
-		w.t.Logf("%s event %d, %s", time.Now().Format("15:04:05.000"), w.ledger.accepted.Load(), s.what)
+		w.t.Logf("%s event %d, %s", clock(time.Now()), w.ledger.accepted.Load(), s.what)
 		s.do()
 	}
 	<-ctx.Done()
@@ -109,9 +127,12 @@ func (w *world) exercise() {
 	defer l.busy.Store(false)
 	w.eventually("colony whole", func(t *assert.CollectT) { w.probe(t) })
 	answered, written, hits := l.answered.Load(), l.written.Load(), l.hits.Load()
+	liveAccepted, streams := l.liveAccepted.Load(), l.streams.Load()
 	w.eventually("traffic flowing", func(t *assert.CollectT) {
 		assert.Equal(t, l.release.Load(), l.accepted.Load(), "accepted events")
 		assert.Greater(t, l.answered.Load(), answered+100, "responses")
+		assert.Greater(t, l.liveAccepted.Load(), liveAccepted+1000/l.stretch, "multicast and direct events")
+		assert.Greater(t, l.streams.Load(), streams+10, "streams")
 		assert.Greater(t, l.written.Load(), written+100, "cache writes")
 		assert.Greater(t, l.hits.Load(), hits+100, "cache hits")
 	})
@@ -124,5 +145,8 @@ func (w *world) settle() {
 		for i, name := range services {
 			assert.Zero(t, len(w.ledger.fate(i).lost), "gaps in the events of %s", name)
 		}
+		a := w.audit()
+		assert.Zero(t, a.pending, "publishes under way")
+		assert.Zero(t, a.missed.count, "multicast and direct events still owed")
 	})
 }

@@ -1,12 +1,27 @@
-// Package chaos holds the tests that take a whole colony: one that breaks it at
-// random, and one that makes it large. Both are short by default.
+// Package chaos holds the tests that take a whole colony: two that break it at
+// random, and one that makes it large. All are short by default.
 //
-// The chaos run needs Unix. This one lasts ten minutes:
+// The chaos runs need Unix. Both send unicast, multicast and direct events, calls,
+// gathers and response streams, and use the cache. They fail if
 //
-//	go test ./test/chaos -run Chaos -v -timeout 20m -chaos.for 10m -chaos.seed 7
+//   - an accepted unicast event is lost, or a healthy event becomes a dead letter;
+//   - a live instance misses or repeats a multicast or direct event;
+//   - a stream is anything but one start's rows in order, whole or ended by an error;
+//   - a response goes astray, a cache read is stale, or something leaks.
+//
+// The first run kills and shuts down replicas, stops servers, and cuts and freezes
+// links. The second has only gentle faults: connection resets, deploys, and clean
+// restarts of one nsqd at a time. It also fails on a duplicate event, a request that
+// starts twice, a failed call or stream, and a Shutdown that runs out of time. These
+// last ten minutes each:
+//
+//	go test ./test/chaos -run ChaosLoses -v -timeout 20m -chaos.for 10m -chaos.events 1000000 -chaos.seed 7
+//	go test ./test/chaos -run ChaosWithGentle -v -timeout 20m -chaos.for 10m -chaos.events 1000000 -chaos.seed 7
 //
 // The seed fixes the faults, their targets and their times, but not how they
-// interleave with the traffic.
+// interleave with the traffic. -chaos.calm leaves the faults out, and a short
+// -chaos.settle makes a run that has lost something fail sooner. In the log,
+// billing-2.9 is the ninth process of the test, and plays the replica billing-2.
 //
 // The scale test needs Linux. Its instances start all at once, or -scale.together
 // at a time:

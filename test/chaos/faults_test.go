@@ -12,33 +12,12 @@ import (
 	"github.com/colonymq/colony/internal/testbed"
 )
 
-// A linkFault is the state of one instance's network. The low bits choose
-// servers: bit 0 is nsqlookupd, and the nsqd follow. Zero is a working network.
-type linkFault uint32
-
-const (
-	allServers linkFault = 1<<(1+nodes) - 1
-	frozen               = allServers + 1 // and not cut
-)
-
-func (f linkFault) apply(link *testbed.Link, servers [][]string) {
-	link.Heal()
-	sever := link.Cut
-	if f&frozen != 0 {
-		sever = link.Freeze
-	}
-	for i, addrs := range servers {
-		if f&(1<<i) != 0 {
-			sever(addrs...)
-		}
-	}
-}
-
 // A fault is one way to break one thing.
 type fault struct {
 	target     string // has one fault at a time
 	detail     string
-	begin, end func()
+	outage     *outage // what it puts out of reach, if anything
+	begin, end func()  // end is nil if it is over at once
 }
 
 // A kind is a family of faults.
@@ -50,7 +29,8 @@ type kind struct {
 	choices func() []fault
 }
 
-func (w *world) kinds(random *rand.Rand) []kind {
+// harshKinds crash replicas, and keep instances from NSQ for seconds.
+func (w *world) harshKinds(random *rand.Rand) []kind {
 	replicas := func(stop func(int)) func() []fault {
 		return func() (faults []fault) {
 			for i, p := range cast {
@@ -61,10 +41,13 @@ func (w *world) kinds(random *rand.Rand) []kind {
 			return faults
 		}
 	}
-	servers := func(name string, servers ...*testbed.Server) func() []fault {
+	servers := func(name string, bit linkFault, servers ...*testbed.Server) func() []fault {
 		return func() (faults []fault) {
 			for i, s := range servers {
-				faults = append(faults, fault{target: fmt.Sprint(name, "-", i+1), detail: s.HTTP, begin: s.Stop, end: s.Start})
+				faults = append(faults, fault{
+					target: fmt.Sprint(name, "-", i+1), detail: s.HTTP, begin: s.Stop, end: s.Start,
+					outage: &outage{part: everyone, servers: bit << i},
+				})
 			}
 			return faults
 		}
@@ -77,6 +60,7 @@ func (w *world) kinds(random *rand.Rand) []kind {
 				faults = append(faults, fault{
 					target: p.id + "'s link", detail: fmt.Sprintf("servers %0*b", 1+nodes, which),
 					begin: func() { link.Store(uint32(how | which)) }, end: func() { link.Store(0) },
+					outage: &outage{part: i, servers: which},
 				})
 			}
 			return faults
@@ -84,14 +68,57 @@ func (w *world) kinds(random *rand.Rand) []kind {
 	}
 	return []kind{
 		{"kill", 2, 2 * time.Second, time.Second, replicas(w.kill)},
-		{"shut down", 2, time.Second, time.Second, replicas(w.terminate)},
+		{"shut down", 2, time.Second, time.Second, replicas(w.beginTerminate)},
 		// A killed nsqd loses what it held in memory, so these stop cleanly.
-		{"stop nsqd", 2, 3 * time.Second, time.Second, servers("nsqd", w.cluster.Nodes()...)},
+		{"stop nsqd", 2, 3 * time.Second, time.Second, servers("nsqd", lookupd<<1, w.cluster.Nodes()...)},
 		// Without its rest, nsqlookupd would hardly ever list all nodes.
-		{"stop nsqlookupd", 1, 3 * time.Second, time.Minute, servers("nsqlookupd", w.cluster.LookupdServer())},
+		{"stop nsqlookupd", 1, 3 * time.Second, time.Minute, servers("nsqlookupd", lookupd, w.cluster.LookupdServer())},
 		// These can outlast a lease, a publish and nsqd's message timeout.
 		{"cut", 2, 8 * time.Second, 0, links(0)},
 		{"freeze", 2, 8 * time.Second, 0, links(frozen)},
+	}
+}
+
+// gentleKinds leave every instance in the roster, every service a replica, and
+// some nsqd within reach.
+func (w *world) gentleKinds(random *rand.Rand) []kind {
+	resets := func() (faults []fault) {
+		servers, links := allServers, allLinks
+		switch random.IntN(4) { // all connections half the time
+		case 0:
+			servers = 1 + linkFault(random.IntN(int(allServers)))
+		case 1:
+			links = 1 + random.IntN(allLinks)
+		}
+		for i, p := range cast {
+			faults = append(faults, fault{
+				target: p.id + "'s link", detail: fmt.Sprintf("servers %0*b, links %0*b", 1+nodes, servers, linkCount, links),
+				begin: func() { w.ledger.instances[i].reset.Store(uint32(newReset(servers, links))) },
+			})
+		}
+		return faults
+	}
+	deploys := func() (faults []fault) {
+		for i, p := range cast {
+			if !p.survives {
+				faults = append(faults, fault{
+					target: services[p.service], detail: p.id,
+					begin: func() { w.awaitSiblings(i); w.beginTerminate(i) }, end: func() { w.start(i) },
+				})
+			}
+		}
+		return faults
+	}
+	restarts := func() (faults []fault) {
+		for i, s := range w.cluster.Nodes() {
+			faults = append(faults, fault{target: "nsqd", detail: fmt.Sprint(i+1, " ", s.HTTP), begin: s.Stop, end: s.Start})
+		}
+		return faults
+	}
+	return []kind{
+		{"reset", 4, 100 * time.Millisecond, 0, resets},
+		{"deploy", 2, time.Second, time.Second, deploys},
+		{"stop nsqd", 2, 3 * time.Second, 2 * time.Second, restarts},
 	}
 }
 
@@ -111,10 +138,14 @@ func (w *world) plan(seed uint64, length time.Duration) (steps []step, counts ma
 	}
 	counts = map[string]int{}
 	busyUntil := map[string]time.Duration{}
+	kinds := w.harshKinds
+	if w.ledger.gentle {
+		kinds = w.gentleKinds
+	}
 	var deck []kind
 	for at := time.Second / 2; at < length; at += between(400*time.Millisecond, 1300*time.Millisecond) {
 		if len(deck) == 0 {
-			for _, k := range w.kinds(random) {
+			for _, k := range kinds(random) {
 				deck = append(deck, slices.Repeat([]kind{k}, k.weight)...)
 			}
 			random.Shuffle(len(deck), func(i, j int) { deck[i], deck[j] = deck[j], deck[i] })
@@ -128,7 +159,20 @@ func (w *world) plan(seed uint64, length time.Duration) (steps []step, counts ma
 		f, end := free[random.IntN(len(free))], min(at+between(50*time.Millisecond, k.longest), length)
 		busyUntil[f.target] = end + k.rest
 		counts[k.name]++
-		steps = append(steps, step{at, k.name + ": " + f.target + " " + f.detail, f.begin}, step{end, "restore: " + f.target, f.end})
+		steps = append(steps, step{at, k.name + ": " + f.target + " " + f.detail, func() {
+			if f.outage != nil {
+				f.outage.from = time.Now()
+				w.outages = append(w.outages, f.outage)
+			}
+			f.begin()
+		}})
+		if f.end != nil {
+			steps = append(steps, step{end, "restore: " + f.target, func() {
+				if f.end(); f.outage != nil {
+					f.outage.to = time.Now()
+				}
+			}})
+		}
 	}
 	slices.SortStableFunc(steps, func(a, b step) int { return cmp.Compare(a.at, b.at) })
 	return steps, counts

@@ -4,6 +4,7 @@ package chaos
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"fmt"
 	"log"
@@ -11,15 +12,12 @@ import (
 	"os"
 	"os/signal"
 	"runtime"
-	"strconv"
 	"strings"
 	"sync"
 	"syscall"
-	"testing"
 	"time"
 
 	"github.com/colonymq/colony"
-	"github.com/colonymq/colony/internal/testbed"
 )
 
 // services are the consumers. The ledger knows each by its index.
@@ -52,12 +50,15 @@ const (
 type instance struct {
 	part
 	*colony.Service
-	ledger *ledger
-	record *instanceRecord
-	log    *slog.Logger
+	index   int // in cast
+	run     runID
+	lookout lookout
+	ledger  *ledger
+	record  *instanceRecord
+	log     *slog.Logger
 }
 
-// runInstance takes the ledger's path, an index of cast, and the addresses of
+// runInstance takes the ledger's path, the run's ID, and the addresses of
 // each server, joined by commas: first nsqlookupd, then the nsqd.
 func runInstance(args []string) {
 	ctx, stop := signal.NotifyContext(context.Background(), syscall.SIGTERM)
@@ -66,21 +67,25 @@ func runInstance(args []string) {
 
 	l, _, err := openLedger(args[0])
 	must(err)
-	index, err := strconv.Atoi(args[1])
-	must(err)
+	run := runOf(args[1])
+	life := &l.runs[run]
+	index := life.part
 	var servers [][]string
 	for _, addrs := range args[2:] {
 		servers = append(servers, strings.Split(addrs, ","))
 	}
-	in := &instance{part: cast[index], ledger: l, record: &l.instances[index], log: slog.New(slog.NewTextHandler(surprises{}, nil))}
-	link := testbed.NewLink(untilExit{})
-	go in.obey(link, servers)
+	in := &instance{
+		part: cast[index], index: index, run: run, ledger: l, record: &l.instances[index],
+		log: slog.New(slog.NewTextHandler(surprises{}, nil)),
+	}
+	network := newNetwork(servers)
+	go in.obey(network)
 
 	name, _, _ := strings.Cut(in.id, "-")
 	// A restarted nsqlookupd can take half a minute to list a node.
 	opening, cancel := context.WithTimeout(ctx, settling)
 	defer cancel()
-	in.Service, err = colony.Open(opening, colony.Config{Name: name, ID: in.id, Lookupd: servers[0][:1], Dial: link.Dial, Logger: in.log})
+	in.Service, err = colony.Open(opening, colony.Config{Name: name, ID: args[1], Lookupd: servers[0][:1], Dial: network.dial, Logger: in.log})
 	if ctx.Err() != nil && err != nil {
 		return
 	}
@@ -90,27 +95,42 @@ func runInstance(args []string) {
 	working.Go(func() {
 		if err := in.subscribe(); ctx.Err() == nil {
 			must(err)
+			life.subscribed.mark()
 			fmt.Println(live)
 			in.work(ctx, &working)
 		}
 	})
 	every(ctx, 10*time.Millisecond, in.answerProbe)
 
-	leaving, cancel := context.WithTimeout(context.Background(), 2*time.Second)
-	defer cancel()
-	if err := in.Shutdown(leaving); err != nil {
-		in.log.Warn("shutdown ran out of time", "error", err) // as it may behind a broken link
-	}
+	in.shutDown(life)
 	working.Wait()
 }
 
-// obey breaks and heals the instance's link as the ledger says.
-func (in *instance) obey(link *testbed.Link, servers [][]string) {
+func (in *instance) shutDown(life *runRecord) {
+	limit := 2 * time.Second // which a broken link may outlast
+	if in.ledger.gentle {
+		limit = 2 * gentlePatience
+	}
+	ctx, cancel := context.WithTimeout(context.Background(), limit)
+	defer cancel()
+	life.stopping.mark()
+	if err := cmp.Or(in.Shutdown(ctx), ctx.Err()); err != nil {
+		life.late.Store(true)
+		in.report(lateShutdown, "it began at %v: %v", &life.stopping, err)
+	}
+	life.stopped.mark()
+}
+
+// obey breaks and heals the instance's network as the ledger says.
+func (in *instance) obey(n *network) {
 	var applied linkFault
 	every(context.Background(), 10*time.Millisecond, func() {
 		if f := linkFault(in.record.link.Load()); f != applied {
 			applied = f
-			f.apply(link, servers)
+			n.apply(f)
+		}
+		if r := reset(in.record.reset.Swap(0)); r != 0 {
+			n.reset(r)
 		}
 	})
 }
@@ -145,11 +165,6 @@ func must(err error) {
 		log.Fatal(err)
 	}
 }
-
-// untilExit stands in for the test in a child, whose exit cleans up.
-type untilExit struct{ testing.TB }
-
-func (untilExit) Cleanup(func()) {}
 
 // surprises passes on every log line but those about the planned failures.
 type surprises struct{}

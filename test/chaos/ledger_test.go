@@ -20,7 +20,9 @@ const (
 // wrote there outlives its SIGKILL, and no fault of the network can reach it.
 type ledger struct {
 	// Orders from the test.
-	busy    atomic.Bool  // make calls and use the cache
+	gentle  bool         // the faults are gentle; set before any child starts
+	stretch int64        // of the intervals between live events; likewise
+	busy    atomic.Bool  // send live events, make calls and use the cache
 	release atomic.Int64 // publish the events below this number
 
 	instances [len(cast)]instanceRecord
@@ -30,6 +32,20 @@ type ledger struct {
 	answered, unanswered, misrouted  atomic.Int64
 	hits, misses, stale, readErrors  atomic.Int64
 	written, writeErrors, lastTicket atomic.Int64
+	streams, streamErrors            atomic.Int64
+	findings                         [findingKinds]findings
+
+	lastRun atomic.Int64
+	runs    [maxRuns]runRecord
+
+	liveIssued, liveAccepted, publicationCount atomic.Int64
+	publications                               [maxPublications]publication
+	liveEvents                                 [maxLiveEvents]liveEvent
+
+	// requests holds, for each recent request, its number times maxRuns plus the run
+	// that started it last.
+	lastRequest atomic.Int64
+	requests    [recentRequests][len(cast)]atomic.Int64
 
 	// finished holds, for the ticket of each cache write that succeeded, the last
 	// ticket that had been drawn by then.
@@ -37,7 +53,10 @@ type ledger struct {
 }
 
 type instanceRecord struct {
-	link atomic.Uint32 // a linkFault, set by the test
+	// The test sets these.
+	run   atomic.Uint32 // the latest runID
+	link  atomic.Uint32 // a linkFault
+	reset atomic.Uint32 // a reset, which the instance clears
 
 	// The test sets probe, and the instance clears it once it has filled in the rest.
 	probe                         atomic.Bool
@@ -48,7 +67,12 @@ type instanceRecord struct {
 type serviceRecord struct {
 	// newest holds, for each key, the highest ticket of a write that succeeded.
 	newest [cacheKeys]atomic.Int64
-	events [maxEvents]struct{ handled, dead atomic.Uint32 }
+	events [maxEvents]eventRecord
+}
+
+type eventRecord struct {
+	handled, dead atomic.Uint32
+	by            atomic.Uint32 // the run that handled it last
 }
 
 // openLedger maps a ledger file, which it creates if need be.

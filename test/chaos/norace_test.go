@@ -2,4 +2,5 @@
 
 package chaos
 
-const defaultEvents = 1_000_000
+// defaultEvents is for each of two tests that run at the same time.
+const defaultEvents = 500_000

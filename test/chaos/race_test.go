@@ -3,4 +3,4 @@
 package chaos
 
 // defaultEvents is lower here, since the race detector makes events dear.
-const defaultEvents = 100_000
+const defaultEvents = 50_000

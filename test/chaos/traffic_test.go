@@ -17,12 +17,13 @@ import (
 )
 
 const (
-	eventType    = "event"
-	rollCallType = "roll-call"
+	eventType = "event"
 
 	maxBatch = 500
 	// patience is the deadline of one operation. Some faults last longer.
 	patience = 4 * time.Second
+	// gentlePatience is the deadline among gentle faults, where nothing may fail.
+	gentlePatience = 10 * time.Second
 )
 
 var errPlanned = errors.New("planned failure")
@@ -32,25 +33,55 @@ func isPoison(n int64) bool { return n%10007 == 2 }
 
 func number(m colony.Message) int64 { return int64(binary.BigEndian.Uint64(m.Payload)) }
 
-func echoType(service int) string { return "echo." + services[service] }
+// origin names an event or a request in the log.
+func origin(m colony.Message) string {
+	text := fmt.Sprintf("%s %d, sent %s by %s", m.ContentType, number(m), clock(m.Time), m.FromID)
+	if m.Attempt > 0 {
+		text += fmt.Sprint(", attempt ", m.Attempt)
+	}
+	return text
+}
+
+func (in *instance) patience() time.Duration {
+	if in.ledger.gentle {
+		return gentlePatience
+	}
+	return patience
+}
 
 func (in *instance) subscribe() error {
 	if in.service == source {
 		var errs []error
 		for i, name := range services {
-			errs = append(errs, in.Handle(colony.DeadLetters(name, eventType), func(_ context.Context, m colony.Message) ([]byte, error) {
-				in.ledger.services[i].events[number(m)].dead.Add(1)
-				return nil, nil
-			}))
+			errs = append(errs,
+				in.Handle(colony.DeadLetters(name, eventType), in.readDead(i)),
+				in.Handle(colony.DeadLetters(name, multicastType), in.readLiveDead(i)),
+				in.Handle(colony.DeadLetters(name, directType), in.readLiveDead(i)),
+			)
 		}
 		return errors.Join(errs...)
 	}
-	echo := func(_ context.Context, m colony.Message) ([]byte, error) { return m.Payload, nil }
 	return errors.Join(
 		in.Handle(eventType, in.handleEvent),
-		in.Handle(echoType(in.service), echo),
-		in.Handle(rollCallType, echo, colony.Broadcast()),
+		in.Handle(echoType(in.service), in.echo),
+		in.Handle(rowsType(in.service), in.serveRows),
+		in.Handle(rollCallType, in.echo, colony.Broadcast()),
+		in.Handle(multicastType, in.handleLive, colony.Broadcast()),
+		in.Handle(directType, in.handleLive),
 	)
+}
+
+// readDead returns the handler for one service's dead letters of unicast events.
+func (in *instance) readDead(service int) colony.Func {
+	return func(_ context.Context, m colony.Message) ([]byte, error) {
+		if in.ledger.services[service].events[number(m)].dead.Add(1) > 1 {
+			in.report(duplicateEvent, "%s is a dead letter again", origin(m))
+		}
+		if !isPoison(number(m)) {
+			in.report(healthyDead, "%s, after %s attempts: %s", origin(m), m.Header[colony.HeaderAttempts], m.Header[colony.HeaderReason])
+		}
+		return nil, nil
+	}
 }
 
 func (in *instance) handleEvent(_ context.Context, m colony.Message) ([]byte, error) {
@@ -63,7 +94,11 @@ func (in *instance) handleEvent(_ context.Context, m colony.Message) ([]byte, er
 	case n%211 == 0:
 		time.Sleep(100 * time.Millisecond) // so that every fault finds work half done
 	}
-	in.ledger.services[in.service].events[n].handled.Add(1)
+	event := &in.ledger.services[in.service].events[n]
+	event.handled.Add(1)
+	if other := runID(event.by.Swap(uint32(in.run))); other != 0 {
+		in.report(duplicateEvent, "%s had been handled by %s", origin(m), in.ledger.describe(other))
+	}
 	return nil, nil
 }
 
@@ -73,7 +108,7 @@ func (in *instance) work(ctx context.Context, working *sync.WaitGroup) {
 		working.Go(func() {
 			every(ctx, interval, func() {
 				if in.ledger.busy.Load() {
-					ctx, cancel := context.WithTimeout(ctx, patience)
+					ctx, cancel := context.WithTimeout(ctx, in.patience())
 					defer cancel()
 					operation(ctx)
 				}
@@ -82,7 +117,17 @@ func (in *instance) work(ctx context.Context, working *sync.WaitGroup) {
 	}
 	for service := range services {
 		repeat(25*time.Millisecond, func(ctx context.Context) { in.call(ctx, service) })
+		repeat(200*time.Millisecond, func(ctx context.Context) { in.stream(ctx, service) })
 	}
+	// The source sends most live events, since no kill excuses their loss.
+	interval := 125 * time.Millisecond
+	if in.service == source {
+		interval = 20 * time.Millisecond
+	}
+	interval *= time.Duration(in.ledger.stretch)
+	repeat(interval, in.multicast)
+	repeat(interval, in.direct)
+	working.Go(func() { every(ctx, 100*time.Millisecond, func() { in.look() }) })
 	repeat(250*time.Millisecond, in.gather)
 	if in.service == source {
 		working.Go(func() { every(ctx, 2*time.Millisecond, func() { in.publish(ctx) }) })
@@ -100,45 +145,15 @@ func (in *instance) publish(ctx context.Context) {
 		for i := range batch {
 			batch[i] = colony.Message{ContentType: eventType, Payload: binary.BigEndian.AppendUint64(nil, uint64(first)+uint64(i))}
 		}
-		ctx, cancel := context.WithTimeout(ctx, patience)
+		ctx, cancel := context.WithTimeout(ctx, in.patience())
 		err := in.Publish(ctx, batch...)
 		cancel()
 		if err != nil {
 			l.publishErrors.Add(1)
+			in.report(failedPublish, "events %d to %d, which will be sent again: %v", first, first+int64(len(batch))-1, err)
 			return
 		}
 		l.accepted.Add(int64(len(batch)))
-	}
-}
-
-// question returns a request that no other is like. All share one MessageID,
-// which must not confuse their responses.
-func (in *instance) question(contentType string) colony.Message {
-	return colony.Message{ContentType: contentType, MessageID: "question", Payload: fmt.Appendf(nil, "%s %x", in.id, rand.Uint64())}
-}
-
-func (in *instance) call(ctx context.Context, service int) {
-	request := in.question(echoType(service))
-	response, err := in.Call(ctx, request)
-	in.judge(request, response, err)
-}
-
-func (in *instance) gather(ctx context.Context) {
-	request := in.question(rollCallType)
-	for response, err := range in.Gather(ctx, request) {
-		in.judge(request, response, err)
-	}
-}
-
-func (in *instance) judge(request, response colony.Message, err error) {
-	switch {
-	case err != nil:
-		in.ledger.unanswered.Add(1)
-	case string(response.Payload) != string(request.Payload):
-		in.ledger.misrouted.Add(1)
-		in.log.Error("wrong response", "asked", request.Payload, "got", response.Payload, "from", response.FromID)
-	default:
-		in.ledger.answered.Add(1)
 	}
 }
 

@@ -7,8 +7,8 @@ import (
 	"path/filepath"
 	"regexp"
 	"slices"
-	"strconv"
 	"strings"
+	"sync"
 	"testing"
 	"time"
 
@@ -31,14 +31,22 @@ type world struct {
 	path      string // of the ledger
 	ledger    *ledger
 	processes [len(cast)]*testbed.Process
+	leaving   [len(cast)]sync.WaitGroup // waits for the exit after beginTerminate
+	outages   []*outage
 }
 
-func newWorld(t *testing.T) *world {
+func newWorld(t *testing.T, gentle bool) *world {
 	w := &world{t: t, cluster: testbed.NewCluster(t, nodes), path: filepath.Join(t.TempDir(), "ledger")}
 	l, unmap, err := openLedger(w.path)
 	require.NoError(t, err)
 	t.Cleanup(func() { assert.NoError(t, unmap()) })
 	w.ledger = l
+	l.gentle, l.stretch = gentle, int64((*length-1)/liveLength+1)
+	t.Cleanup(func() {
+		for i := range w.leaving {
+			w.leaving[i].Wait()
+		}
+	})
 	for i := range cast {
 		w.start(i)
 	}
@@ -50,7 +58,10 @@ func newWorld(t *testing.T) *world {
 
 // start does not wait for the instance to connect, which a fault may prevent.
 func (w *world) start(i int) {
-	args := []string{w.path, strconv.Itoa(i)}
+	w.leaving[i].Wait()
+	id := w.ledger.name(w.ledger.newRun(i))
+	w.t.Logf("%s start %s", clock(time.Now()), id)
+	args := []string{w.path, id}
 	for _, s := range append([]*testbed.Server{w.cluster.LookupdServer()}, w.cluster.Nodes()...) {
 		args = append(args, s.HTTP+","+s.TCP)
 	}
@@ -59,6 +70,7 @@ func (w *world) start(i int) {
 }
 
 func (w *world) kill(i int) {
+	w.ledger.runs[w.ledger.instances[i].run.Load()].killed.mark()
 	w.processes[i].Kill()
 	assert.EqualError(w.t, w.processes[i].Wait(), "signal: killed", "%s had ended by itself", cast[i].id)
 }
@@ -67,11 +79,23 @@ func (w *world) terminate(i int) {
 	assert.NoError(w.t, w.processes[i].Terminate(), "exit of %s", cast[i].id)
 }
 
+// beginTerminate does not wait for the exit, so that later faults can hit the Shutdown.
+func (w *world) beginTerminate(i int) { w.leaving[i].Go(func() { w.terminate(i) }) }
+
+// awaitSiblings waits until the other replicas of a part's service have subscribed.
+func (w *world) awaitSiblings(i int) {
+	for j, p := range cast {
+		if j != i && p.service == cast[i].service {
+			w.processes[j].WaitLine(live)
+		}
+	}
+}
+
 // eventually fails the test, but lets it go on, if check does not come to pass.
 func (w *world) eventually(what string, check func(*assert.CollectT)) {
 	w.t.Helper()
 	began := time.Now()
-	if assert.EventuallyWithT(w.t, check, settling, 250*time.Millisecond, what) {
+	if assert.EventuallyWithT(w.t, check, *recovery, 250*time.Millisecond, what) {
 		w.t.Logf("%s after %v", what, time.Since(began).Round(100*time.Millisecond))
 	}
 }
