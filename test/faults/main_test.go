@@ -49,12 +49,13 @@ type worker struct {
 	name, id  string
 	broadcast bool
 	consume   bool
+	serial    bool // it has Concurrency(1)
 }
 
 func (w *world) start(k worker) *testbed.Process {
 	w.t.Helper()
 	return testbed.Spawn(w.t, "worker", "-lookupd", w.lookupd, "-name", k.name, "-id", k.id,
-		fmt.Sprint("-broadcast=", k.broadcast), fmt.Sprint("-consume=", k.consume))
+		fmt.Sprint("-broadcast=", k.broadcast), fmt.Sprint("-consume=", k.consume), fmt.Sprint("-serial=", k.serial))
 }
 
 // spawn starts a worker and returns once it is live.
@@ -66,17 +67,19 @@ func (w *world) spawn(k worker) *testbed.Process {
 }
 
 // runWorker prints "start PAYLOAD" for each job, does what the payload says,
-// and prints "done PAYLOAD" if it gets that far.
+// and prints "done PAYLOAD" if it gets that far. It prints only the start of a
+// long payload.
 func runWorker(args []string) {
 	flags := flag.NewFlagSet("worker", flag.ExitOnError)
 	lookupd, name, id := flags.String("lookupd", "", ""), flags.String("name", "", ""), flags.String("id", "", "")
 	broadcast, consume := flags.Bool("broadcast", false, ""), flags.Bool("consume", false, "")
+	serial := flags.Bool("serial", false, "")
 	must(flags.Parse(args))
 	s, err := colony.Open(context.Background(), colony.Config{Name: *name, ID: *id, Lookupd: []string{*lookupd}})
 	must(err)
 
 	work := func(ctx context.Context, m colony.Message) ([]byte, error) {
-		fmt.Printf("start %s\n", m.Payload)
+		fmt.Printf("start %.64s\n", m.Payload)
 		switch verb, _, _ := strings.Cut(string(m.Payload), " "); verb {
 		case "poison":
 			self, err := os.FindProcess(os.Getpid())
@@ -88,16 +91,21 @@ func runWorker(args []string) {
 			select {}
 		case "hang":
 			select {}
+		case "nap":
+			time.Sleep(10 * time.Millisecond)
 		case "ask":
 			_, err := s.Call(ctx, colony.Message{ContentType: "question"})
 			must(err)
 		}
-		fmt.Printf("done %s\n", m.Payload)
+		fmt.Printf("done %.64s\n", m.Payload)
 		return []byte(*id), nil
 	}
 	var opts []colony.Option
 	if *broadcast {
 		opts = append(opts, colony.Broadcast())
+	}
+	if *serial {
+		opts = append(opts, colony.Concurrency(1))
 	}
 	if *consume {
 		must(s.Consume("job", func(ms <-chan colony.Message) error {
