@@ -1,10 +1,12 @@
 package colony
 
 import (
+	"bytes"
 	"context"
 	"errors"
 	"fmt"
 	"iter"
+	"maps"
 
 	"github.com/colonymq/colony/internal/rpc"
 	"github.com/colonymq/colony/internal/wait"
@@ -63,6 +65,8 @@ func (s *Service) Gather(ctx context.Context, m Message) iter.Seq2[Message, erro
 			ctx, end = s.beginSending(ctx, Gathering, &m)
 			defer func() { end(failed) }()
 		}
+		// The request may have to be sent again while the loop's body runs.
+		m.Payload, m.Header = bytes.Clone(m.Payload), maps.Clone(m.Header)
 		st, err := s.call(ctx, &m, Gathering)
 		if err == nil {
 			defer st.Close()

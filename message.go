@@ -40,7 +40,8 @@ type Message struct {
 	Header       map[string]string
 	// NotBefore delays delivery until the receiver's clock shows that time.
 	NotBefore time.Time
-	// Attempt is 1 on the first delivery.
+	// Attempt is 1 on the first delivery. On a response, it is the attempt of the
+	// request that made it.
 	Attempt int
 
 	// CacheKey and CacheTTL make a request a cached query: for CacheTTL, the
@@ -141,7 +142,7 @@ func (s *Service) receive(m *Message, d *delivery.Delivery, asked *rpc.Responder
 func (s *Service) response(r *rpc.Response, contentType, id string) (m Message) {
 	m = Message{
 		FromName: r.From.Name, FromID: r.From.ID, Payload: r.Payload, Time: wire.Time(r.Time), Header: r.Header,
-		ContentType: cmp.Or(r.ContentType, contentType), MessageID: cmp.Or(r.MessageID, id), Attempt: 1,
+		ContentType: cmp.Or(r.ContentType, contentType), MessageID: cmp.Or(r.MessageID, id), Attempt: max(r.Attempt, 1),
 		Topic: s.inbox, ResponseTopic: r.From.Inbox, CacheHit: r.CacheHit, Err: r.Err, asked: r.Asked,
 	}
 	if f, ok := errors.AsType[*rpc.Failure](r.Err); ok {

@@ -85,7 +85,8 @@ func (s *Service) send(l wait.Limit, m *Message) (*outbox.Batch, error) {
 		}
 		dest.Instance = to.Token
 	}
-	return s.instance.Outbox.Add(l, dest, &e, outbox.Callback{})
+	t, err := s.instance.Outbox.Add(l, dest, &e, outbox.Callback{})
+	return t.Batch, err
 }
 
 // outcome translates the result of a message's batch for its sender.

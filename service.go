@@ -15,6 +15,7 @@ import (
 	"github.com/colonymq/colony/internal/broker"
 	"github.com/colonymq/colony/internal/delivery"
 	"github.com/colonymq/colony/internal/instance"
+	"github.com/colonymq/colony/internal/ledger"
 	"github.com/colonymq/colony/internal/names"
 	"github.com/colonymq/colony/internal/replica"
 	"github.com/colonymq/colony/internal/rpc"
@@ -37,6 +38,7 @@ type Service struct {
 	ids      *instance.MessageIDs
 
 	instance *instance.Instance // the connections, the roster, the outbox and the inbox
+	ledger   *ledger.Ledger     // what the replicas hold and have finished
 	delivery *delivery.Engine   // the subscriptions
 	rpc      *rpc.Endpoint      // requests and responses
 	store    *replica.Store     // the cache
@@ -84,14 +86,18 @@ func start(c Config) *Service {
 		Cluster: in.Cluster, Roster: in.Roster, Topic: self.Space.Cache(s.Name), Token: self.Token, Name: s.Name,
 		MaxBytes: cmp.Or(c.CacheBytes, 64<<20), Timeout: &s.timeout, Logger: s.log,
 	})
+	s.ledger = ledger.New(ledger.Config{Self: self, Roster: in.Roster, Outbox: in.Outbox, MaxMessage: in.Cluster.MaxMessage})
 	s.delivery = delivery.New(delivery.Config{
-		Self: self, Broker: in.Cluster, Roster: in.Roster, Outbox: in.Outbox, Timeout: s.timeout.Duration, Logger: s.log,
+		Self: self, Broker: in.Cluster, Roster: in.Roster, Outbox: in.Outbox, Window: in.Window, Ledger: s.ledger,
+		Timeout: s.timeout.Duration, Logger: s.log,
 		Retried: s.counter(Retried), DeadLettered: s.counter(DeadLettered), Dropped: s.counter(Dropped),
 	})
 	s.rpc = rpc.New(rpc.Config{
 		Outbox: in.Outbox, Roster: in.Roster, Cache: s.store, Timeout: &s.timeout, FailureOf: failureOf, LookedUp: s.countLookup,
 	})
-	in.Start(instance.Receivers{Replies: s.rpc.Receive, Direct: s.delivery.ReceiveDirect, Cache: s.store})
+	in.Start(instance.Receivers{
+		Replies: s.rpc.Receive, Direct: s.delivery.ReceiveDirect, Ledger: s.ledger.Receive, Cache: s.store, Dropped: s.counter(Dropped),
+	})
 	return s
 }
 
@@ -209,15 +215,22 @@ func (s *Service) Shutdown(ctx context.Context) error {
 	case <-s.closed:
 	default:
 		if s.stopping.Swap(true) {
-			err = l.For(s.closed)
+			err = stillRunning(l.For(s.closed))
 		} else {
 			err = s.shutdown(ctx, l)
 		}
 	}
 	if err != nil {
-		return fmt.Errorf("colony: shutdown: handlers were still running: %w", err)
+		return fmt.Errorf("colony: shutdown: %w", err)
 	}
 	return nil
+}
+
+func stillRunning(err error) error {
+	if err == nil {
+		return nil
+	}
+	return fmt.Errorf("handlers were still running: %w", err)
 }
 
 // shutdown stops the parts in order. Each may still use those that stop later.
@@ -236,6 +249,6 @@ func (s *Service) shutdown(ctx context.Context, l wait.Limit) error {
 	}
 	s.drained.Store(true)
 	s.store.Close(wait.On(ctx), wait.On(late))
-	s.instance.Close(late)
-	return err
+	s.ledger.Close()
+	return cmp.Or(stillRunning(err), s.instance.Close(ctx, late))
 }

@@ -18,7 +18,7 @@ const (
 	maxBackoff = 5 * time.Minute
 )
 
-var errPoison = errors.New("the process died, or lost its connection, each time it handled this message")
+var errPoison = errors.New("the process died each time it handled this message")
 
 // Permanent marks a handler's error as one that a retry cannot cure.
 type Permanent struct{ Err error }
@@ -28,11 +28,8 @@ func (p Permanent) Unwrap() error { return p.Err }
 
 // history is what a receiver knows of the earlier deliveries of a bundle.
 type history struct {
-	attempts int // used up before the bundle was published
-	// crashes is how often nsqd has delivered the bundle without hearing back.
-	// colony publishes a message again where other clients would requeue it, so
-	// that nsqd's count means this and nothing else.
-	crashes  int
+	attempts int  // used up before the bundle was published
+	crashes  int  // deliveries since then that no live replica has accounted for
 	isolated bool // the message travels alone, because of earlier crashes
 	oversize bool // see bundle.oversize
 }

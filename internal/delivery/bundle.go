@@ -1,6 +1,7 @@
 package delivery
 
 import (
+	"slices"
 	"sync/atomic"
 	"time"
 
@@ -8,6 +9,7 @@ import (
 
 	"github.com/colonymq/colony/internal/broker"
 	"github.com/colonymq/colony/internal/names"
+	"github.com/colonymq/colony/internal/numbers"
 	"github.com/colonymq/colony/internal/wire"
 )
 
@@ -48,14 +50,58 @@ type bundle struct {
 	// in a bundle. It can only be requeued, which nsqd counts as an attempt.
 	oversize bool
 
-	jobs    []Job
-	next    int          // the first job that no worker has taken; guarded by queue.mu
-	pending atomic.Int32 // jobs whose outcome is not yet safe in nsqd
-	failed  atomic.Bool  // some outcome could not be published
+	// tracked says that the ledger holds the numbers for this bundle.
+	tracked bool
+	charge  int // its share of the subscription's credit
+
+	jobs     []Job
+	pending  atomic.Int32 // jobs that are not concluded, and pins
+	partial  atomic.Bool  // some job has concluded other than as finished
+	failed   atomic.Bool  // some outcome could not be published
+	progress progress
+
+	// Guarded by queue.mu.
+	next       int     // the first job that no worker has taken
+	expected   uint64  // the ID of its latest checkpoint
+	checkpoint *bundle // the one that is in flight in its place
 }
 
-// open makes the bundle's jobs.
-func (b *bundle) open() {
+// own reports whether only this instance can handle the bundle.
+func (b *bundle) own() bool { return b.link == nil || b.sub.options.Broadcast }
+
+// narrow removes the records whose numbers are not in a subset of the bundle's.
+func (b *bundle) narrow(keep numbers.Set) {
+	var records [][]byte
+	for i, record := range b.Records {
+		if keep.Contains(b.Numbers.Set.At(i)) {
+			records = append(records, record)
+		}
+	}
+	b.Records, b.Numbers.Set = records, keep
+}
+
+// numbersOf returns the numbers of some of the bundle's jobs.
+func (b *bundle) numbersOf(jobs []*Job) numbers.List {
+	l := numbers.List{Sequence: b.Numbers.Sequence}
+	for _, job := range jobs {
+		n := b.Numbers.Set.At(int(job.index))
+		l.Set.Add(numbers.Range{First: n, End: n + 1})
+	}
+	return l
+}
+
+// jobsIn returns the jobs that are in one of the states.
+func (b *bundle) jobsIn(states ...state) (jobs []*Job) {
+	for i := range b.jobs {
+		if slices.Contains(states, state(b.jobs[i].state.Load())) {
+			jobs = append(jobs, &b.jobs[i])
+		}
+	}
+	return jobs
+}
+
+// makeJobs makes a job of each record.
+func (b *bundle) makeJobs() {
 	b.jobs = make([]Job, len(b.Records))
 	for i := range b.jobs {
 		b.jobs[i].bundle, b.jobs[i].index = b, int32(i)
@@ -67,39 +113,84 @@ func (b *bundle) open() {
 // caller decides their outcome.
 func (b *bundle) settleFrom(first int) (jobs []*Job) {
 	for i := first; i < len(b.jobs); i++ {
-		if b.jobs[i].settle() {
+		if b.jobs[i].settle(settled) {
 			jobs = append(jobs, &b.jobs[i])
 		}
 	}
 	return jobs
 }
 
-// complete records that the outcome of n settled jobs is safe or, if ok is
-// false, that it could not be published. After the last job it finishes the NSQ
-// message, or requeues it if any outcome failed.
-func (b *bundle) complete(n int, ok bool) {
-	if !ok {
+// release tells the ledger that some other delivery is to run the jobs.
+func (b *bundle) release(jobs []*Job) {
+	if b.tracked {
+		b.sub.engine.Ledger.Release(b.numbersOf(jobs))
+	}
+}
+
+// conclude gives settled jobs their final state.
+func (b *bundle) conclude(jobs []*Job, s state) {
+	if s != finished {
+		b.partial.Store(true)
+	}
+	if s == failed {
 		b.failed.Store(true)
 	}
+	for _, job := range jobs {
+		job.state.Store(int32(s))
+	}
+	b.complete(len(jobs))
+}
+
+// pin keeps the bundle from completing, and so its records valid, until the caller
+// calls complete(1). It reports false if the bundle is complete already.
+func (b *bundle) pin() bool {
+	for n := b.pending.Load(); n > 0; n = b.pending.Load() {
+		if b.pending.CompareAndSwap(n, n+1) {
+			return true
+		}
+	}
+	return false
+}
+
+// complete counts n concluded jobs. After the last it finishes the NSQ message, or
+// requeues it if any outcome could not be published.
+func (b *bundle) complete(n int) {
 	if b.pending.Add(int32(-n)) != 0 {
 		return
 	}
+	switch sub := b.sub; {
+	case b.charge > 0:
+		sub.engine.Window.Release(sub.credit, b.charge)
+	case b.tracked && b.partial.Load():
+		sub.engine.Ledger.Finish(b.numbersOf(b.jobsIn(finished)))
+	case b.tracked:
+		sub.engine.Ledger.Finish(b.Numbers)
+	}
+	b.respond(b.failed.Load())
+	if c := b.takeCheckpoint(); c != nil {
+		c.respond(b.failed.Load())
+		b.sub.queue.unpark(c)
+	}
+	b.sub.queue.completed(b)
+}
+
+// respond settles the NSQ message, unless that has been done.
+func (b *bundle) respond(requeue bool) {
 	switch {
 	case b.message == nil:
-	case b.failed.Load():
+	case requeue:
 		b.message.RequeueWithoutBackoff(requeueDelay)
 	case b.sub.queue.stopped.Load():
 		b.message.Finish() // a worker may still be reading a job that was handed back
 	default:
 		b.link.Recycle(b.message)
 	}
-	b.sub.queue.completed(b)
 }
 
 // history returns what is known of the bundle's earlier deliveries.
 func (b *bundle) history() history {
-	h := history{attempts: b.Attempts, isolated: b.Isolated, oversize: b.oversize}
-	if b.message != nil && b.Reason == "" { // listing dead letters requeues them
+	h := history{attempts: b.Attempts, crashes: b.Crashes, isolated: b.Isolated, oversize: b.oversize}
+	if b.oversize { // it cannot carry a count of its own
 		h.crashes = max(int(b.message.Attempts)-1, 0)
 	}
 	return h

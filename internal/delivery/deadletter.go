@@ -2,6 +2,7 @@ package delivery
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 	"strings"
 	"time"
@@ -11,16 +12,20 @@ import (
 	"github.com/colonymq/colony/internal/wire"
 )
 
-const maxReason = 4096
+const (
+	maxReason = 4096
+	// maxMerged bounds the size of the dead letters that abandon puts in one bundle.
+	maxMerged = 256 << 10
+)
 
-// deadLetter gives up the records of settled jobs.
-func (sub *Subscription) deadLetter(b *bundle, records [][]byte, attempts int, cause error) {
+// deadLetter gives up settled jobs, with the records that are to stand for them.
+func (sub *Subscription) deadLetter(jobs []*Job, records [][]byte, attempts int, cause error) {
 	e := sub.engine
 	e.Logger.Error("colony: a message became a dead letter", "content_type", sub.contentType, "attempts", attempts, "error", cause)
 	e.DeadLettered(sub.contentType, len(records))
 
-	body := encodeDeadLetters(wire.Bundle{Header: b.Header, Records: records}, attempts, fmt.Sprint(cause), e.Broker.MaxMessage())
-	(&replacement{parent: b, jobs: len(records), dest: e.deadLetterDest(sub.contentType), body: body}).publish()
+	body := e.encodeDeadLetters(wire.Bundle{Header: jobs[0].bundle.Header, Records: records}, attempts, cause)
+	(&replacement{jobs: jobs, outcome: finished, dest: e.deadLetterDest(sub.contentType), body: body}).publish()
 }
 
 func (e *Engine) deadLetterDest(contentType string) outbox.Dest {
@@ -28,9 +33,11 @@ func (e *Engine) deadLetterDest(contentType string) outbox.Dest {
 }
 
 // encodeDeadLetters returns a bundle as dead letters. It cuts the reason so that
-// the result has at most limit bytes.
-func encodeDeadLetters(b wire.Bundle, attempts int, reason string, limit int) []byte {
+// nsqd accepts the result.
+func (e *Engine) encodeDeadLetters(b wire.Bundle, attempts int, cause error) []byte {
 	b.Header = wire.Header{Scope: b.Scope, Token: b.Token, Name: b.Name, ID: b.ID, ContentType: b.ContentType, Failures: attempts}
+	b.Numbers = e.letters.Next(len(b.Records))
+	limit, reason := e.Broker.MaxMessage(), fmt.Sprint(cause)
 	room := min(limit-len(b.Encode())-wire.Headroom/4, maxReason)
 	b.Reason = cmp.Or(strings.ToValidUTF8(reason[:min(len(reason), max(room, 0))], ""), "unknown")
 	body := b.Encode()
@@ -40,40 +47,60 @@ func encodeDeadLetters(b wire.Bundle, attempts int, reason string, limit int) []
 	return body
 }
 
-// abandon disposes of messages that only this instance could handle, and whose
-// handler is gone. The callers of requests are told. Direct events, and events
-// that have failed, become dead letters. Other multicast events do not, because
-// they are for live subscribers only.
-func (e *Engine) abandon(b *wire.Bundle) {
-	events := wire.Bundle{Header: b.Header}
-	for _, record := range b.Records {
-		var envelope wire.Envelope
-		if envelope.Decode(record) == nil && envelope.Ask != 0 {
-			e.Outbox.Notify(b.Token, &wire.Envelope{Answer: envelope.Ask, Step: wire.Lost})
-		} else if b.Scope == wire.ToInstance || b.Attempts > 0 {
-			events.Records = append(events.Records, record)
-		}
-	}
-	if n := len(events.Records); n > 0 {
-		reason := names.Describe(e.Self.Name, e.Self.ID) + " stopped handling the content type"
-		body := encodeDeadLetters(events, b.Attempts, reason, e.Broker.MaxMessage())
-		e.Outbox.Republish(e.Timeout, e.deadLetterDest(b.ContentType), body, time.Time{}, abandoned{e, b.ContentType, n})
-	}
+func (e *Engine) stoppedHandling() error {
+	return errors.New(names.Describe(e.Self.Name, e.Self.ID) + " stopped handling the content type")
 }
 
-// abandoned logs what has become of abandoned events.
+// abandon disposes of messages that only this instance could handle. The callers of
+// requests are told, and events become dead letters, in as few bundles as it can.
+func (e *Engine) abandon(contentType string, list []stored, cause error) {
+	var events wire.Bundle
+	size, room := 0, min(e.Broker.MaxMessage()/2, maxMerged)
+	flush := func() {
+		if n := len(events.Records); n > 0 {
+			(&abandoned{e, contentType, n, e.encodeDeadLetters(events, events.Attempts, cause)}).publish()
+		}
+	}
+	for _, s := range list {
+		b, _ := wire.Decode(s.body) // it has been encoded here
+		if size += len(s.body); size > room || b.Token != events.Token || b.Scope != events.Scope || b.Attempts != events.Attempts || len(events.Records) == 0 {
+			flush()
+			events, size = wire.Bundle{Header: b.Header}, len(s.body)
+		}
+		for _, record := range b.Records {
+			var envelope wire.Envelope
+			if envelope.Decode(record) == nil && envelope.Ask != 0 {
+				e.Outbox.Notify(wire.Replies, b.Token, &wire.Envelope{Answer: envelope.Ask, Step: wire.Lost})
+			} else {
+				events.Records = append(events.Records, record)
+			}
+		}
+	}
+	flush()
+}
+
+// abandoned is a bundle of abandoned events on its way to the dead letters.
 type abandoned struct {
 	engine      *Engine
 	contentType string
 	count       int
+	body        []byte
 }
 
-func (a abandoned) Published(_ uint64, err error) {
-	log := a.engine.Logger.With("content_type", a.contentType, "count", a.count)
-	if err != nil {
+func (a *abandoned) publish() {
+	a.engine.Outbox.Republish(a.engine.Timeout, a.engine.deadLetterDest(a.contentType), a.body, time.Time{}, a)
+}
+
+// Published implements outbox.Listener.
+func (a *abandoned) Published(_ uint64, err error) {
+	switch log := a.engine.Logger.With("content_type", a.contentType, "count", a.count); {
+	case err == nil:
+		log.Error("colony: messages for this instance outlived their handler, and became dead letters")
+		a.engine.DeadLettered(a.contentType, a.count)
+	case a.engine.mayRepeat(err):
+		a.publish()
+	default:
 		log.Error("colony: messages for this instance outlived their handler, and are lost", "error", err)
-		return
+		a.engine.Dropped(a.contentType, a.count)
 	}
-	log.Error("colony: messages for this instance outlived their handler, and became dead letters")
-	a.engine.DeadLettered(a.contentType, a.count)
 }

@@ -6,6 +6,9 @@
 // retried, made a dead letter or handed back. A bundle's NSQ message is finished
 // once all its jobs are settled, and nsqd has whatever takes their place.
 //
+// Unicast messages run once because of the ledger (shared.go), and multicast and
+// direct ones because of the window (own.go).
+//
 // No two locks of this package are ever held together.
 package delivery
 
@@ -21,10 +24,13 @@ import (
 	"time"
 
 	"github.com/colonymq/colony/internal/broker"
+	"github.com/colonymq/colony/internal/ledger"
 	"github.com/colonymq/colony/internal/names"
+	"github.com/colonymq/colony/internal/numbers"
 	"github.com/colonymq/colony/internal/outbox"
 	"github.com/colonymq/colony/internal/roster"
 	"github.com/colonymq/colony/internal/wait"
+	"github.com/colonymq/colony/internal/window"
 	"github.com/colonymq/colony/internal/wire"
 )
 
@@ -44,7 +50,24 @@ type Roster interface {
 // Outbox is what an Engine needs to publish retries and dead letters.
 type Outbox interface {
 	Republish(timeout time.Duration, d outbox.Dest, body []byte, due time.Time, listener outbox.Listener)
-	Notify(instance uint64, e *wire.Envelope)
+	Notify(kind wire.Kind, instance uint64, e *wire.Envelope)
+}
+
+// Window is what an Engine needs to acknowledge multicast and direct messages.
+type Window interface {
+	Admit(h *wire.Header, size int, credit *window.Credit) (fresh bool)
+	Refuse(h *wire.Header, credit *window.Credit)
+	Release(credit *window.Credit, n int)
+}
+
+// Ledger is what an Engine needs to run each unicast message once.
+type Ledger interface {
+	Prepare()
+	Take(numbers.List) bool
+	Claim(ledger.Claimant, numbers.List)
+	Withdraw(ledger.Claimant) (unfinished numbers.Set, ok bool)
+	Finish(numbers.List)
+	Release(numbers.List)
 }
 
 // Config describes the instance that an Engine belongs to.
@@ -53,6 +76,8 @@ type Config struct {
 	Broker  Broker
 	Roster  Roster
 	Outbox  Outbox
+	Window  Window
+	Ledger  Ledger
 	Timeout time.Duration
 	Logger  *slog.Logger
 	// These count messages for telemetry.
@@ -62,19 +87,22 @@ type Config struct {
 // An Engine holds the subscriptions of one instance.
 type Engine struct {
 	Config
-	channels   atomic.Uint64 // numbers the multicast channels
-	deferredAt atomic.Int64  // when a direct message last went back to the inbox
+	channels         atomic.Uint64 // numbers the multicast channels
+	retries, letters *numbers.Counter
+	backlogs         backlogs
 
 	accepting     context.Context // ends at StopAccepting
 	stopAccepting context.CancelFunc
 
 	mu   sync.RWMutex
 	subs map[string]*Subscription // by content type
+	used bool                     // there has been a subscription
 }
 
 // New returns an Engine without subscriptions.
 func New(config Config) *Engine {
-	e := &Engine{Config: config, subs: map[string]*Subscription{}}
+	e := &Engine{Config: config, retries: numbers.NewCounter(), letters: numbers.NewCounter(), subs: map[string]*Subscription{}}
+	e.backlogs.engine, e.backlogs.byType = e, map[string]*backlog{}
 	e.accepting, e.stopAccepting = context.WithCancel(context.Background())
 	return e
 }
@@ -105,7 +133,7 @@ func (e *Engine) register(sub *Subscription) error {
 	case e.subs[sub.contentType] != nil:
 		return errors.New("this instance already has a handler for the content type")
 	}
-	e.subs[sub.contentType] = sub
+	e.subs[sub.contentType], e.used = sub, true
 	return nil
 }
 
@@ -113,12 +141,6 @@ func (e *Engine) unregister(sub *Subscription) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	delete(e.subs, sub.contentType)
-}
-
-func (e *Engine) subscription(contentType string) *Subscription {
-	e.mu.RLock()
-	defer e.mu.RUnlock()
-	return e.subs[contentType]
 }
 
 func (e *Engine) subscriptions() []*Subscription {
@@ -137,11 +159,13 @@ func (e *Engine) Err() (err error) {
 	return err
 }
 
-// StopAccepting refuses new subscriptions, and reports whether there are any
-// to drain. Call Drain next.
+// StopAccepting refuses new subscriptions, and reports whether there has ever been
+// one. Call Drain next.
 func (e *Engine) StopAccepting() (subscribed bool) {
 	e.stopAccepting()
-	return len(e.subscriptions()) > 0
+	e.mu.RLock()
+	defer e.mu.RUnlock()
+	return e.used
 }
 
 func (e *Engine) leaving() bool { return e.accepting.Err() != nil }
@@ -159,7 +183,6 @@ func (e *Engine) Drain(ctx, late context.Context) (err error) {
 			err = ctx.Err()
 		}
 	}
-	// Direct messages that were deferred come back, and become dead letters.
-	wait.Sleep(ctx, time.Until(wire.Time(e.deferredAt.Load()).Add(3*DirectDelay)), nil)
+	e.backlogs.close()
 	return err
 }

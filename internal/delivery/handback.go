@@ -62,7 +62,27 @@ func (q *queue) rebalance() {
 func (q *queue) transferable(b *bundle) bool { return q.shared && b.link != nil }
 
 func (q *queue) overdue(b *bundle, alone bool, now time.Time) bool {
-	return q.transferable(b) && !b.oversize && now.Sub(b.arrived) > maxWait(b.Hops, alone, b.link.MaxHold())
+	// nsqd will deliver the bundle of a broken link again. If no replica held it then,
+	// that would count as a crash.
+	return q.transferable(b) && !b.oversize && now.Sub(b.arrived) > maxWait(b.Hops, alone || !b.link.Alive(now), b.link.MaxHold())
+}
+
+// handBackRest hands back the jobs of a bundle that no worker has taken, and reports
+// whether there were any.
+func (q *queue) handBackRest(b *bundle) bool {
+	q.mu.Lock()
+	unstarted, soon := q.remove(func(other *bundle) bool { return other == b }), 2*q.pace
+	q.unlock()
+	q.giveUp(unstarted, soon)
+	return len(unstarted) > 0
+}
+
+// handBackWaiting hands back every job that no worker has taken.
+func (q *queue) handBackWaiting() {
+	q.mu.Lock()
+	unstarted := q.remove(func(*bundle) bool { return true })
+	q.unlock()
+	q.giveUp(unstarted, math.MaxInt)
 }
 
 // shouldHandBack reports whether a job that a worker has taken, but cannot
@@ -123,6 +143,7 @@ func (q *queue) stop() {
 	}
 	q.wake.Broadcast()
 	q.unlock()
+	slices.SortFunc(all, func(a, b rest) int { return a.bundle.arrived.Compare(b.bundle.arrived) })
 	q.giveUp(all, math.MaxInt)
 }
 

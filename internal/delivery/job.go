@@ -33,21 +33,32 @@ type Delivery struct {
 // HandBack settles it, and later calls do nothing. That can happen while its
 // handler still runs, when a subscription is out of time to drain.
 type Job struct {
-	bundle  *bundle
-	index   int32
-	settled atomic.Bool
+	bundle *bundle
+	index  int32
+	state  atomic.Int32
 }
 
-func (j *Job) settle() bool   { return j.settled.CompareAndSwap(false, true) }
-func (j *Job) record() []byte { return j.bundle.Records[j.index] }
+// A state is how far a job has come. In the last three it is concluded.
+type state int32
+
+const (
+	open     state = iota
+	settled        // its outcome is decided, but nsqd does not have that yet
+	finished       // it need never run again under its number
+	moved          // it waits elsewhere, and has kept its number
+	failed         // its outcome could not be published
+)
+
+func (j *Job) settle(s state) bool { return j.state.CompareAndSwap(int32(open), int32(s)) }
+func (j *Job) record() []byte      { return j.bundle.Records[j.index] }
 
 // settleForHandler is settle, and records whether the handler ran out of time.
 // It does that first, because a drain can end as soon as the job is complete.
-func (j *Job) settleForHandler() bool {
+func (j *Job) settleForHandler(s state) bool {
 	if sub := j.bundle.sub; sub.ctx.Err() != nil {
 		sub.interrupted.Store(true)
 	}
-	return j.settle()
+	return j.settle(s)
 }
 
 // Context returns the context for the job's handler. It ends when the
@@ -56,39 +67,42 @@ func (j *Job) Context() context.Context { return j.bundle.sub.ctx }
 
 // Finish settles a job that needs nothing more.
 func (j *Job) Finish() {
-	if j.settleForHandler() {
-		j.bundle.complete(1, true)
+	if j.settleForHandler(finished) {
+		j.bundle.complete(1)
 	}
 }
 
 // Fail settles an event whose handler has failed. It is retried, or becomes a
 // dead letter if it has no attempts left or the error is [Permanent].
 func (j *Job) Fail(err error) {
-	if j.settleForHandler() {
+	if j.settleForHandler(settled) {
 		j.bundle.sub.retry(j, err)
 	}
 }
 
 // HandBack settles a job by returning it to its service, without using an attempt.
 func (j *Job) HandBack() {
-	if j.settleForHandler() {
+	if j.settleForHandler(settled) {
 		j.bundle.sub.handBack([]*Job{j}, 1)
 	}
 }
 
 // Respond settles a request. send is to queue the last response with the given
-// listener, and to report whether it did. The job is finished when nsqd has that
+// callback, and to report whether it did. The job is finished when nsqd has that
 // response, so that a crash before then runs the request again.
-func (j *Job) Respond(send func(outbox.Listener) (queued bool)) {
-	if j.settleForHandler() && !send((*responded)(j.bundle)) {
-		j.bundle.complete(1, true)
+func (j *Job) Respond(send func(outbox.Callback) (queued bool)) {
+	if r := (*responded)(j); j.settleForHandler(settled) && !send(outbox.Callback{Listener: r}) {
+		r.Published(0, nil)
 	}
 }
 
-// responded completes a request once its response is published, or cannot be.
-type responded bundle
+// responded finishes a request once its response is published, or cannot be.
+type responded Job
 
-func (b *responded) Published(uint64, error) { (*bundle)(b).complete(1, true) }
+func (j *responded) Published(uint64, error) {
+	j.state.Store(int32(finished))
+	j.bundle.complete(1)
+}
 
 // Resume has the next free worker run work on a job that an earlier Work has
 // left unsettled. Meanwhile the job occupies no worker.
@@ -117,13 +131,13 @@ func (sub *Subscription) work(t task, d *Delivery) {
 	b := t.job.bundle
 	attempt := b.history().attempt()
 	if err := d.Decode(t.job.record()); err != nil {
-		if t.job.settle() {
-			sub.deadLetter(b, [][]byte{(&wire.Envelope{Payload: t.job.record()}).Record()}, attempt, err)
+		if t.job.settle(settled) {
+			sub.deadLetter([]*Job{t.job}, [][]byte{(&wire.Envelope{Payload: t.job.record()}).Record()}, attempt, err)
 		}
 		return
 	}
 	d.ContentType, d.Job, d.From, d.Topic, d.Scope, d.Attempt = sub.contentType, t.job, b.from, b.topic, b.Scope, attempt
-	d.Shared = !sub.options.Broadcast && b.Scope != wire.ToInstance
+	d.Shared = !b.own()
 	if sub.deadLetters {
 		d.Ask, d.Scope, d.Attempt, d.Reason, d.Failures = 0, wire.ToAll, b.Attempts+1, b.Reason, b.Failures
 	}

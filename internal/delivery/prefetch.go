@@ -9,6 +9,8 @@ const (
 	// RDY doubles freely up to freeReady. Beyond that it is at most twice the
 	// number of messages in flight.
 	freeReady = 256
+	// passingReady is the RDY count for bundles that are finished as they arrive.
+	passingReady = 64
 
 	// tick is how often the queue looks at work that waits.
 	tick = 50 * time.Millisecond

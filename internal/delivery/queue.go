@@ -16,6 +16,7 @@ type queueConfig struct {
 	workers  int
 	work     func(task, *Delivery)
 	handBack func(jobs []*Job, size int)
+	sweep    func(tracked []*bundle)
 	shared   bool        // the messages are the service's, not this instance's alone
 	alone    func() bool // no other replica could take them over
 }
@@ -49,6 +50,7 @@ type queue struct {
 	pace    int         // envelopes per tick, lately
 	paused  bool        // RDY is 0 until a worker comes back
 	pool
+	parking
 }
 
 // A lane holds the bundles of one link that still have jobs for the workers.
@@ -56,7 +58,8 @@ type lane struct {
 	link    *broker.Link // nil for bundles that nsqd no longer holds
 	bundles []*bundle
 	prefetch
-	wanted atomic.Int64 // the value of ready when the queue was last unlocked
+	parked int          // how many parked bundles the RDY count includes, beside ready
+	wanted atomic.Int64 // the RDY count when the queue was last unlocked
 
 	lone      *bundle // the last isolated message to arrive
 	loneUntil time.Time
@@ -64,6 +67,7 @@ type lane struct {
 
 func newQueue(config queueConfig) *queue {
 	q := &queue{queueConfig: config, bundles: map[*bundle]struct{}{}}
+	q.parked, q.checkpoints = map[*bundle]bool{}, map[uint64]*bundle{}
 	q.wake.L = (*queueLocker)(q)
 	return q
 }
@@ -72,8 +76,8 @@ func newQueue(config queueConfig) *queue {
 func (q *queue) unlock() {
 	var changed []*lane
 	for _, l := range q.lanes {
-		if l.link != nil && l.wanted.Load() != int64(l.ready) {
-			l.wanted.Store(int64(l.ready))
+		if ready := int64(l.ready + l.parked); l.link != nil && l.wanted.Load() != ready {
+			l.wanted.Store(ready)
 			changed = append(changed, l)
 		}
 	}
@@ -110,7 +114,7 @@ func (q *queue) put(b *bundle) {
 	l.bundles = append(l.bundles, b)
 	q.waiting += len(b.jobs)
 	q.bytes += b.size
-	l.arrived(load, q.full())
+	l.arrived(load-l.parked, q.full())
 	if b.link != nil {
 		if b.Isolated {
 			l.isolate()
@@ -137,15 +141,23 @@ func (q *queue) divert(b *bundle, dispose func([]*Job)) {
 
 // adopt counts a bundle as held until it is complete, and returns its lane.
 func (q *queue) adopt(b *bundle) *lane {
-	b.open()
+	b.makeJobs()
 	q.bundles[b] = struct{}{}
 	q.held += b.size
 	q.largest = max(q.largest, b.size)
-	if l := q.lane(b.link); l != nil {
+	if b.tracked {
+		q.startSweeper()
+	}
+	return q.laneFor(b.link)
+}
+
+// laneFor returns the lane of a link, which it adds if there is none.
+func (q *queue) laneFor(link *broker.Link) *lane {
+	if l := q.lane(link); l != nil {
 		return l
 	}
 	q.lanes = slices.DeleteFunc(q.lanes, func(l *lane) bool { return len(l.bundles) == 0 && l.link != nil && !l.link.Alive(time.Now()) })
-	l := &lane{link: b.link, prefetch: prefetch{ready: 1}}
+	l := &lane{link: link, prefetch: prefetch{ready: 1}}
 	l.wanted.Store(1)
 	q.lanes = append(q.lanes, l)
 	return l
@@ -221,12 +233,6 @@ func (q *queue) askForMore() {
 			l.grow()
 		}
 	}
-}
-
-func (q *queue) isFull() bool {
-	q.mu.Lock()
-	defer q.unlock()
-	return q.full()
 }
 
 func (q *queue) full() bool {

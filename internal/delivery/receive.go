@@ -19,20 +19,16 @@ const laterDelay = 5 * time.Second
 // receiver returns the function that takes the NSQ messages of one topic.
 func (sub *Subscription) receiver(topic string) func(*broker.Link, *nsq.Message) {
 	return func(link *broker.Link, m *nsq.Message) {
-		sub.receive(&bundle{sub: sub, link: link, message: m, topic: topic, size: len(m.Body)})
+		sub.receive(&bundle{sub: sub, link: link, message: m, topic: topic, size: len(m.Body), arrived: time.Now()})
 	}
 }
 
 func (sub *Subscription) receive(b *bundle) {
+	var err error
 	m := b.message
 	if !wire.IsBundle(m.Body) {
 		b.Bundle, b.oversize = wrap(m), b.size+len(sub.contentType) > sub.engine.Broker.MaxMessage()-wire.Headroom
-		sub.admit(b, b.link.Node)
-		return
-	}
-
-	var err error
-	if b.Bundle, err = wire.Decode(m.Body); err == nil && b.Kind != wire.Messages {
+	} else if b.Bundle, err = wire.Decode(m.Body); err == nil && b.Kind != wire.Messages {
 		err = fmt.Errorf("%w: kind %d does not belong on this topic", wire.ErrCorrupt, b.Kind)
 	}
 	switch {
@@ -41,16 +37,22 @@ func (sub *Subscription) receive(b *bundle) {
 			sub.engine.Logger.Warn("colony: leaving messages in NSQ for a later release", "content_type", sub.contentType, "error", err)
 		}
 		m.RequeueWithoutBackoff(laterDelay)
+		return
 	case err != nil && sub.deadLetters: // a corrupt bundle that was too large to be wrapped
 		b.Bundle, b.oversize = wrap(m), true
-		sub.admit(b, b.link.Node)
 	case err != nil:
 		b.Bundle = wrap(m)
-		sub.queue.divert(b, func([]*Job) { sub.deadLetter(b, b.Records, b.history().attempt(), err) })
-	case b.Requeued && sub.options.Broadcast:
-		m.Finish() // it is for the service's unicast replicas
+		sub.queue.divert(b, func(jobs []*Job) { sub.deadLetter(jobs, b.Records, 1, err) })
+		return
+	}
+
+	switch b.from = OriginOf(&b.Header, b.link.Node); {
+	case len(b.Records) == 0:
+		m.Finish()
+	case sub.options.Broadcast:
+		sub.receiveMulticast(b)
 	default:
-		sub.admit(b, b.link.Node)
+		sub.receiveShared(b)
 	}
 }
 
@@ -61,23 +63,28 @@ func wrap(m *nsq.Message) wire.Bundle {
 	return wire.Bundle{Records: [][]byte{e.Record()}}
 }
 
-// admit queues a bundle for the workers, unless it is not due yet or has been in
-// flight at too many crashes.
-func (sub *Subscription) admit(b *bundle, via *broker.Node) {
-	b.arrived, b.from = time.Now(), OriginOf(&b.Header, via)
+// admit queues a bundle that is in flight for the workers, unless it is not due yet
+// or has been in flight at too many crashes.
+func (sub *Subscription) admit(b *bundle) {
 	switch h := b.history(); {
 	case len(b.Records) == 0:
-		if b.message != nil {
-			b.message.Finish()
-		}
+		b.message.Finish()
 	case b.Due > b.arrived.UnixNano():
 		// nsqd caps a delay at an hour, and forgets it when it restarts.
 		sub.queue.divert(b, func(jobs []*Job) { sub.requeue(jobs, b.nextHeader(), len(jobs)) })
-	case h.isPoison(sub.options.Attempts) && (h.isolated || !sub.deadLetters):
-		sub.queue.divert(b, func([]*Job) { sub.deadLetter(b, b.Records, h.attempt()-1, errPoison) })
-	case h.mustIsolate() && !sub.options.Broadcast && !sub.deadLetters:
+	case sub.isPoison(h):
+		sub.queue.divert(b, func(jobs []*Job) { sub.deadLetter(jobs, b.Records, h.attempt()-1, errPoison) })
+	case sub.mustIsolate(h):
 		sub.queue.divert(b, sub.isolate)
 	default:
 		sub.queue.put(b)
 	}
+}
+
+func (sub *Subscription) isPoison(h history) bool {
+	return h.isPoison(sub.options.Attempts) && (h.isolated || !sub.deadLetters)
+}
+
+func (sub *Subscription) mustIsolate(h history) bool {
+	return h.mustIsolate() && !sub.options.Broadcast && !sub.deadLetters
 }

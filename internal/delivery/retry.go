@@ -11,13 +11,13 @@ import (
 	"github.com/colonymq/colony/internal/wire"
 )
 
-// The functions here take settled jobs of one bundle, and complete them once
+// The functions here take settled jobs of one bundle, and conclude them once
 // their replacement is safe.
 
 // nextHeader returns the header under which the bundle's records are published again.
 func (b *bundle) nextHeader() wire.Header {
 	h := b.Header
-	h.Requeued, h.Attempts = true, b.history().attempt()-1
+	h.Requeued, h.Checkpoint = true, 0
 	return h
 }
 
@@ -27,7 +27,7 @@ func (sub *Subscription) retry(job *Job, err error) {
 	attempt := b.history().attempt()
 	delay, ok := sub.options.retryDelay(attempt, err)
 	if !ok {
-		sub.deadLetter(b, [][]byte{job.record()}, attempt, err)
+		sub.deadLetter([]*Job{job}, [][]byte{job.record()}, attempt, err)
 		return
 	}
 	sub.engine.Logger.Warn("colony: a handler failed; the message will be retried",
@@ -36,7 +36,13 @@ func (sub *Subscription) retry(job *Job, err error) {
 
 	h := b.nextHeader()
 	h.Attempts, h.Hops, h.Isolated, h.Due = attempt, 0, false, wire.Nanos(time.Now().Add(delay))
-	sub.requeue([]*Job{job}, h, 1)
+	if jobs := []*Job{job}; b.own() || b.oversize {
+		sub.requeue(jobs, h, 1)
+	} else {
+		// The failed attempt's number is finished, so the next one needs a new number.
+		h.Doubtful, h.Optional = false, wire.Optional{Numbers: sub.engine.retries.Next(1)}
+		sub.replace(jobs, finished, wire.Bundle{Header: h, Records: records(jobs)})
+	}
 }
 
 // handBack returns jobs to the service, in bundles of the given size, without
@@ -51,44 +57,42 @@ func (sub *Subscription) handBack(jobs []*Job, size int) {
 func (sub *Subscription) isolate(jobs []*Job) {
 	b := jobs[0].bundle
 	h := b.nextHeader()
-	h.Isolated, h.Attempts = true, b.Attempts+isolateAfter // any further deliveries were to an older release
+	h.Isolated, h.Attempts, h.Crashes = true, h.Attempts+h.Crashes, 0
 	sub.requeue(jobs, h, 1)
 }
 
-// requeue publishes jobs again for this service, in bundles of the given size.
+// requeue has jobs delivered again with their numbers, in bundles of the given size.
 func (sub *Subscription) requeue(jobs []*Job, h wire.Header, size int) {
-	e, b := sub.engine, jobs[0].bundle
-	switch {
-	case sub.options.Broadcast || b.link == nil:
-		sub.requeueHere(b, wire.Bundle{Header: h, Records: records(jobs)})
-	case e.leaving() && e.Roster.Err() != nil:
-		b.complete(len(jobs), false) // NSQ is out of reach, and will redeliver the bundle
-	case b.oversize:
+	b := jobs[0].bundle
+	if b.own() {
+		sub.requeueOwn(jobs, h)
+		return
+	}
+	b.release(jobs) // first, because the copy may come straight back here
+	if b.oversize {
 		b.message.RequeueWithoutBackoff(time.Until(wire.Time(h.Due)))
-		b.complete(len(jobs), true)
-	default:
-		dest := outbox.Dest{ContentType: sub.contentType, Service: e.Self.Name, SameNode: h.Isolated}
-		for piece := range slices.Chunk(records(jobs), size) {
-			(&replacement{b, len(piece), dest, wire.Bundle{Header: h, Records: piece}.Encode(), wire.Time(h.Due)}).publish()
-		}
+		b.conclude(jobs, moved)
+		return
+	}
+	for piece := range slices.Chunk(jobs, size) {
+		h.Numbers = b.numbersOf(piece)
+		sub.replace(piece, moved, wire.Bundle{Header: h, Records: records(piece)})
 	}
 }
 
-// requeueHere is requeue for messages that only this instance can handle.
-func (sub *Subscription) requeueHere(b *bundle, next wire.Bundle) {
-	e, n := sub.engine, len(next.Records)
-	next.ContentType = sub.contentType
-	switch inbox := (outbox.Dest{Instance: e.Self.Token}); {
-	case sub.delayed.add(b, next):
-		b.complete(n, true)
-	case e.leaving():
-		e.abandon(&next)
-		b.complete(n, true)
-	case sub.delayed.isClosed(): // the next Consume finds them in the inbox
-		(&replacement{b, n, inbox, next.Encode(), time.Time{}}).publish()
-	default: // too many are delayed already
-		(&replacement{b, n, inbox, next.Encode(), wire.Time(next.Due)}).publish()
+// replace publishes a bundle for this service, in the place of some jobs.
+func (sub *Subscription) replace(jobs []*Job, outcome state, next wire.Bundle) {
+	r := &replacement{jobs, outcome, sub.privateDest(&next.Header), next.Encode(), wire.Time(next.Due)}
+	if e := sub.engine; e.leaving() && e.Roster.Err() != nil {
+		r.Published(0, broker.ErrClosed) // NSQ is out of reach, and will redeliver the bundle
+	} else {
+		r.publish()
 	}
+}
+
+// privateDest returns the destination of what this service publishes for itself.
+func (sub *Subscription) privateDest(h *wire.Header) outbox.Dest {
+	return outbox.Dest{ContentType: sub.contentType, Service: sub.engine.Self.Name, SameNode: h.Isolated}
 }
 
 func records(jobs []*Job) [][]byte {
@@ -101,29 +105,40 @@ func records(jobs []*Job) [][]byte {
 
 // A replacement is an NSQ message that takes the place of some jobs of a bundle.
 type replacement struct {
-	parent *bundle
-	jobs   int
-	dest   outbox.Dest
-	body   []byte
-	due    time.Time
+	jobs    []*Job
+	outcome state // of the jobs, once nsqd has the message
+	dest    outbox.Dest
+	body    []byte
+	due     time.Time
 }
 
 func (r *replacement) publish() {
-	e := r.parent.sub.engine
+	e := r.jobs[0].bundle.sub.engine
 	e.Outbox.Republish(e.Timeout, r.dest, r.body, r.due, r)
 }
 
 // Published implements outbox.Listener.
 func (r *replacement) Published(_ uint64, err error) {
-	switch e, onlyCopy := r.parent.sub.engine, r.parent.message == nil; {
+	b := r.jobs[0].bundle
+	switch sub, onlyCopy := b.sub, b.message == nil; {
 	case err == nil:
-	case onlyCopy && errors.Is(err, context.DeadlineExceeded) && !e.leaving():
+		b.conclude(r.jobs, r.outcome)
+		return
+	case onlyCopy && sub.engine.mayRepeat(err):
 		r.publish()
 		return
 	case onlyCopy:
-		e.Logger.Error("colony: lost a message for this instance that could not be published again", "content_type", r.parent.ContentType, "error", err)
+		sub.engine.Logger.Error("colony: lost a message for this instance that could not be published again", "content_type", sub.contentType, "error", err)
 	case !errors.Is(err, broker.ErrClosed):
-		e.Logger.Warn("colony: could not publish a retry or dead letter; nsqd will deliver its bundle again", "topic", r.parent.topic, "error", err)
+		sub.engine.Logger.Warn("colony: could not publish a retry or dead letter; nsqd will deliver its bundle again", "topic", b.topic, "error", err)
 	}
-	r.parent.complete(r.jobs, err == nil)
+	if r.outcome == finished { // or else they are released already
+		b.release(r.jobs)
+	}
+	b.conclude(r.jobs, failed)
+}
+
+// mayRepeat reports whether a publish that has failed is worth another try.
+func (e *Engine) mayRepeat(err error) bool {
+	return errors.Is(err, context.DeadlineExceeded) && !e.leaving()
 }

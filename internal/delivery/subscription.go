@@ -11,11 +11,16 @@ import (
 	"github.com/colonymq/colony/internal/broker"
 	"github.com/colonymq/colony/internal/names"
 	"github.com/colonymq/colony/internal/wait"
+	"github.com/colonymq/colony/internal/window"
 	"github.com/colonymq/colony/internal/wire"
 )
 
-// closeTimeout is how long a closing subscription waits for one answer of nsqd.
-const closeTimeout = 750 * time.Millisecond
+const (
+	// closeTimeout is how long a closing subscription waits for one answer of nsqd.
+	closeTimeout = 750 * time.Millisecond
+	// deadLetterRate is how many bytes a second a drain expects to publish.
+	deadLetterRate = 128 << 20
+)
 
 // Options are the settings of one subscription.
 type Options struct {
@@ -39,17 +44,20 @@ type Handler struct {
 // A Subscription is one Handle or Consume. It has two NSQ subscriptions, to the
 // content type's topic and to the service's private topic, that feed one queue.
 type Subscription struct {
-	engine      *Engine
-	contentType string
-	options     Options
-	handler     Handler
-	deadLetters bool // the content type is that of some service's dead letters
+	engine              *Engine
+	contentType         string
+	topic, privateTopic string
+	options             Options
+	handler             Handler
+	deadLetters         bool // the content type is that of some service's dead letters
 
 	feeds      []*broker.Subscription
 	subscribed chan struct{} // closed once feeds is set
 	queue      *queue
-	delayed    delayed
-	sawLater   atomic.Bool // a bundle of a later format has been logged
+	credit     *window.Credit // of the content type's backlog
+	passing    sync.WaitGroup // counts the goroutines that bring bundles from there
+	sawLater   atomic.Bool    // a bundle of a later format has been logged
+	sawPlain   atomic.Bool    // a multicast message without numbers has come
 
 	ctx         context.Context // of the handlers; it ends when they are out of time
 	cancel      context.CancelFunc
@@ -61,11 +69,12 @@ type Subscription struct {
 func newSubscription(e *Engine, contentType string, o Options, h Handler) *Subscription {
 	sub := &Subscription{
 		engine: e, contentType: contentType, options: o, handler: h, deadLetters: names.IsDeadLetters(contentType),
+		topic: e.Self.Space.Topic(contentType), privateTopic: e.Self.Space.Private(e.Self.Name, contentType),
 		subscribed: make(chan struct{}), closed: make(chan struct{}),
 	}
 	sub.ctx, sub.cancel = context.WithCancel(context.Background())
 	config := queueConfig{
-		workers: o.Concurrency, work: sub.work, handBack: sub.handBack, shared: !o.Broadcast,
+		workers: o.Concurrency, work: sub.work, handBack: sub.handBack, sweep: sub.sweep, shared: !o.Broadcast,
 		alone: func() bool { return e.Roster.View().Replicas(e.Self.Name, contentType) <= 1 },
 	}
 	if h.Reader != nil {
@@ -83,8 +92,11 @@ func (sub *Subscription) start(l wait.Limit) error {
 		// The name is new each time, because nsqd may still be deleting the last channel.
 		feed.Channel = names.Own(strconv.FormatUint(e.channels.Add(1), 36)+"."+self.Name, self.Token)
 		feed.Dropped = sub.dropped
+	} else {
+		e.Ledger.Prepare()
 	}
-	for _, topic := range slices.Compact([]string{self.Space.Topic(sub.contentType), self.Space.Private(self.Name, sub.contentType)}) {
+	e.backlogs.attach(sub)
+	for _, topic := range slices.Compact([]string{sub.topic, sub.privateTopic}) {
 		feed.Topic, feed.Receive = topic, sub.receiver(topic)
 		sub.feeds = append(sub.feeds, e.Broker.Subscribe(feed))
 	}
@@ -104,12 +116,6 @@ func (sub *Subscription) start(l wait.Limit) error {
 func (sub *Subscription) openFeeds() []*broker.Subscription {
 	<-sub.subscribed
 	return sub.feeds
-}
-
-func (sub *Subscription) dropped(node *broker.Node, count int) {
-	sub.engine.Logger.Error("colony: nsqd dropped multicast messages, because this replica fell too far behind",
-		"content_type", sub.contentType, "nsqd", node.String(), "nsq_messages", count)
-	sub.engine.Dropped(sub.contentType, count)
 }
 
 // Close drains the subscription while the instance goes on. If the instance is
@@ -142,15 +148,18 @@ func (sub *Subscription) drain(ctx context.Context) {
 	defer cancel()
 
 	if sub.options.Broadcast && sub.engine.leaving() {
-		// No other replica will get this one's copy of what is published already.
+		// Nobody would send plain NSQ messages again.
 		for _, feed := range sub.openFeeds() {
 			feed.CatchUp(ctx)
 		}
 	}
 	sub.eachFeed(late, (*broker.Subscription).Drain)
+	sub.engine.backlogs.detach(sub)
 	sub.queue.drain()
-	for _, b := range sub.delayed.close() {
-		sub.queue.divert(b, func(jobs []*Job) { sub.handBack(jobs, len(jobs)) })
+	if deadline, ok := ctx.Deadline(); ok {
+		// A large backlog cannot become dead letters within the grace period alone.
+		reserve := time.Duration(sub.credit.Used()) * time.Second / deadLetterRate
+		defer time.AfterFunc(time.Until(deadline)-reserve, sub.queue.handBackWaiting).Stop()
 	}
 
 	var err error
@@ -165,6 +174,8 @@ func (sub *Subscription) drain(ctx context.Context) {
 	sub.cancel()
 	sub.queue.stop()
 	_ = sub.queue.awaitSettled(wait.On(late)) // closing the feeds requeues what is left
+	sub.handBackClaims()                      // only now is it known what this replica has finished
+	_ = sub.queue.awaitSettled(wait.On(late))
 	sub.eachFeed(late, (*broker.Subscription).Close)
 	if err == nil {
 		_ = sub.queue.awaitStopped(wait.On(late)) // the workers are idle, and end at once

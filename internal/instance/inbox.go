@@ -7,7 +7,6 @@ import (
 	"github.com/nsqio/go-nsq"
 
 	"github.com/colonymq/colony/internal/broker"
-	"github.com/colonymq/colony/internal/delivery"
 	"github.com/colonymq/colony/internal/wire"
 )
 
@@ -23,17 +22,18 @@ type Cache interface {
 // not come from NSQ.
 type Receivers struct {
 	Replies func(via *broker.Node, b wire.Bundle) error
-	Direct  func(via *broker.Node, b wire.Bundle, m *nsq.Message) error
+	Direct  func(via *broker.Node, b wire.Bundle, size int) // it is to call Window.Admit
+	Ledger  func(b wire.Bundle) error
 	Plain   func(via *broker.Node, m *nsq.Message)
 	Cache   Cache
+	// Dropped, if not nil, counts the messages that did not reach their receiver.
+	Dropped func(contentType string, n int)
 }
 
 func (in *Instance) receive(link *broker.Link, m *nsq.Message) {
 	switch err := in.Dispatch(m); {
 	case err == nil && wire.IsBundle(m.Body) && wire.KindOf(m.Body) == wire.Replies:
 		link.Recycle(m) // the responses have been copied out
-	case errors.Is(err, delivery.ErrBusy):
-		m.RequeueWithoutBackoff(delivery.DirectDelay)
 	case err != nil:
 		in.config.Logger.Warn("colony: dropped a message on the response topic", "error", err)
 		fallthrough
@@ -66,10 +66,17 @@ func (in *Instance) Dispatch(m *nsq.Message) error {
 	switch {
 	case err != nil:
 		return err
+	case b.Kind == wire.Messages && r.Direct != nil:
+		r.Direct(via, b, len(m.Body))
+	case b.Kind == wire.Window:
+		return in.Window.Receive(b)
+	case !in.Window.Admit(&b.Header, len(m.Body), nil): // a repeat
 	case b.Kind == wire.Replies && r.Replies != nil:
 		return r.Replies(via, b)
-	case b.Kind == wire.Messages && r.Direct != nil:
-		return r.Direct(via, b, m)
+	case b.Kind == wire.Ledger:
+		if r.Ledger != nil { // an instance without one holds nothing
+			return r.Ledger(b)
+		}
 	case b.Kind == wire.Roster && via != nil:
 		in.Roster.Receive(via, b)
 	case b.Kind == wire.Cache && via != nil && r.Cache != nil:

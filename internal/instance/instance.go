@@ -1,6 +1,6 @@
 // Package instance starts and stops what every member of a colony needs: its
-// connections to NSQ, its roster, its outbox and its inbox. The library and the
-// command line both run on it.
+// connections to NSQ, its roster, its outbox, its window and its inbox. The library
+// and the command line both run on it.
 package instance
 
 import (
@@ -18,6 +18,7 @@ import (
 	"github.com/colonymq/colony/internal/outbox"
 	"github.com/colonymq/colony/internal/roster"
 	"github.com/colonymq/colony/internal/wait"
+	"github.com/colonymq/colony/internal/window"
 	"github.com/colonymq/colony/internal/wire"
 )
 
@@ -25,8 +26,8 @@ const (
 	// answerTimeout is how long a leaving instance waits for any one answer from
 	// its peers or from nsqd.
 	answerTimeout = 750 * time.Millisecond
-	// inTransit is the time allowed for messages that peers have sent just before
-	// they heard that this instance is leaving.
+	// inTransit is the time allowed for unicast requests that peers have sent just
+	// before they heard that this instance is leaving.
 	inTransit = 25 * time.Millisecond
 )
 
@@ -58,6 +59,7 @@ type Instance struct {
 	Cluster *broker.Cluster
 	Roster  *roster.Roster
 	Outbox  *outbox.Outbox
+	Window  *window.Window
 
 	self      names.Instance
 	config    broker.Config
@@ -86,7 +88,15 @@ func New(self names.Instance, config broker.Config) (*Instance, error) {
 			}
 		},
 	})
-	in.Outbox = outbox.New(self, outbox.NSQ{Cluster: cluster, Roster: in.Roster})
+	in.Window = window.New(window.Config{
+		Self: self, Roster: in.Roster, MaxMessage: cluster.MaxMessage, Logger: config.Logger,
+		Dropped: func(contentType string, n int) {
+			if dropped := in.receivers.Dropped; dropped != nil {
+				dropped(contentType, n)
+			}
+		},
+	})
+	in.Outbox = outbox.New(self, outbox.NSQ{Cluster: cluster, Roster: in.Roster}, in.Window)
 	return in, nil
 }
 
@@ -101,26 +111,33 @@ func (in *Instance) Start(receivers Receivers) {
 	in.Cluster.Start()
 }
 
-// Leave makes the other instances stop counting on this one. If it is
-// subscribed to anything, Leave also waits for what they have just sent.
+// Leave makes the other instances stop counting on this one. If it has ever
+// subscribed to anything, Leave also waits for what they have sent it.
 func (in *Instance) Leave(l wait.Limit, subscribed bool) {
 	ctx, cancel := l.Within(answerTimeout)
 	defer cancel()
 	_ = in.Roster.Update(ctx, func(p *wire.Profile) { p.Leaving = true }) // fails only if the profile grows
-	if subscribed && len(in.Roster.View().Members) > 0 {
+	if !subscribed {
+		return
+	}
+	if len(in.Roster.View().Members) > 0 {
 		wait.Sleep(ctx, inTransit, nil)
 	}
+	in.Window.Collect(l)
 }
 
-// Close publishes what is queued, says goodbye and disconnects. When ctx ends,
-// it stops waiting for NSQ.
-func (in *Instance) Close(ctx context.Context) {
-	in.Outbox.Flush(wait.On(ctx))
-	ctx, cancel := context.WithTimeout(ctx, answerTimeout)
+// Close publishes what is queued, and waits until ctx ends for the instances that
+// are to acknowledge it. It then says goodbye and disconnects, for which it has
+// until late ends. It fails if a live instance may lack a message.
+func (in *Instance) Close(ctx, late context.Context) error {
+	in.Outbox.Flush(wait.On(late))
+	err := in.Window.Close(ctx)
+	ctx, cancel := context.WithTimeout(late, answerTimeout)
 	defer cancel()
 	in.Roster.Close(wait.On(ctx))
 	in.inbox.Close(wait.On(ctx))
 	in.Cluster.Close()
 	in.Outbox.Close()
 	in.closed.Store(true)
+	return err
 }

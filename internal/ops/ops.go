@@ -72,7 +72,7 @@ func Join(ctx context.Context, config Config) (*Client, error) {
 func (c *Client) Close() {
 	ctx, cancel := context.WithTimeout(context.Background(), time.Second)
 	defer cancel()
-	c.instance.Close(ctx)
+	_ = c.instance.Close(ctx, ctx) // it sends nothing that is acknowledged
 }
 
 // began returns when this client first asked, by the node's own clock. That

@@ -22,6 +22,16 @@ type Dest struct {
 	SameNode    bool         // see roster.Audience
 }
 
+func (d Dest) scope() wire.Scope {
+	switch {
+	case d.Instance != 0:
+		return wire.ToInstance
+	case d.Service != "":
+		return wire.ToService
+	}
+	return wire.ToAll
+}
+
 // An Address is a destination as the sender of a message names it.
 type Address struct {
 	ContentType string

@@ -6,12 +6,12 @@ import (
 	"time"
 
 	"github.com/colonymq/colony/internal/broker"
+	"github.com/colonymq/colony/internal/numbers"
 	"github.com/colonymq/colony/internal/wait"
 	"github.com/colonymq/colony/internal/wire"
 )
 
-// A bundle is closed at either size. Larger ones are no faster, and more would
-// run again after a crash.
+// A bundle is closed at either size. Larger ones are no faster.
 const (
 	maxEnvelopes = 1024
 	maxBytes     = 256 << 10
@@ -33,11 +33,12 @@ type Callback struct {
 // A Batch is one NSQ message on its way out.
 type Batch struct {
 	body      []byte
-	buffer    *buffer   // nil if the caller has supplied a finished body
-	count     int       // envelopes in body
-	size      int       // its share of pending.bytes
-	due       int64     // as in wire.Header
-	deadline  time.Time // the latest among its senders
+	buffer    *buffer       // nil if the caller has supplied a finished body
+	numbers   numbers.Range // of the envelopes in body; empty if the caller has supplied it
+	kept      bool          // the window has a copy
+	size      int           // its share of pending.bytes
+	due       int64         // as in wire.Header
+	deadline  time.Time     // the latest among its senders
 	callbacks []Callback
 
 	done chan struct{}
@@ -76,23 +77,20 @@ var buffers = sync.Pool{New: func() any { return new(buffer) }}
 
 // pending packs the envelopes for one destination into batches.
 type pending struct {
-	header  wire.Header
-	batches []*Batch // not yet being published; the last may still grow
-	bytes   int      // in these batches and in those that are being published
-}
-
-func (p *pending) last() *Batch {
-	if len(p.batches) == 0 {
-		return nil
-	}
-	return p.batches[len(p.batches)-1]
+	header  wire.Header // with the sequence
+	last    uint64      // the number of the last envelope
+	batches []*Batch    // not yet being published; the last may still grow
+	bytes   int         // in these batches and in those that are being published
 }
 
 // extend appends an envelope to the last batch, if it fits there and is due at
 // the same time.
 func (p *pending) extend(e *wire.Envelope, limit int) bool {
-	last, room := p.last(), min(limit, maxBytes)
-	if last == nil || last.buffer == nil || last.due != max(e.NotBefore, 0) || last.count == maxEnvelopes || last.size+len(e.Payload) >= room {
+	if len(p.batches) == 0 {
+		return false
+	}
+	last, room := p.batches[len(p.batches)-1], min(limit, maxBytes)
+	if last.buffer == nil || last.due != max(e.NotBefore, 0) || last.numbers.End-last.numbers.First == maxEnvelopes || last.size+len(e.Payload) >= room {
 		return false
 	}
 	body := e.Append(last.body)
@@ -101,7 +99,8 @@ func (p *pending) extend(e *wire.Envelope, limit int) bool {
 	}
 	p.bytes += len(body) - last.size
 	last.body, last.size = body, len(body)
-	last.count++
+	p.last++
+	last.numbers.End++
 	return true
 }
 
@@ -109,16 +108,18 @@ func (p *pending) extend(e *wire.Envelope, limit int) bool {
 // exceeds limit bytes.
 func (p *pending) add(e *wire.Envelope, limit int) (*Batch, error) {
 	if p.extend(e, limit) {
-		return p.last(), nil
+		return p.batches[len(p.batches)-1], nil
 	}
 	due := max(e.NotBefore, 0)
 	buf, header := buffers.Get().(*buffer), p.header
-	header.Due = due
+	first := numbers.Range{First: p.last + 1, End: p.last + 2}
+	header.Due, header.Numbers.Set = due, numbers.Set{first}
 	body := e.Append(header.Begin(buf.body))
 	if len(body) > limit {
 		return nil, tooLarge(len(body), limit)
 	}
-	batch := &Batch{body: body, callbacks: buf.callbacks, buffer: buf, count: 1, due: due}
+	batch := &Batch{body: body, callbacks: buf.callbacks, buffer: buf, numbers: first, due: due}
+	p.last++
 	p.push(batch)
 	return batch, nil
 }

@@ -1,5 +1,5 @@
-// Package outbox is the one way out for messages. It gathers envelopes into
-// bundles, and gets each bundle accepted by some nsqd.
+// Package outbox is the one way out for messages. It numbers envelopes, gathers them
+// into bundles, and gets each bundle accepted by some nsqd.
 //
 // nsqd's cost is per message, so this is where colony's speed comes from. The
 // envelopes that are added while a destination's last bundle is on its way leave
@@ -17,12 +17,25 @@ import (
 
 	"github.com/colonymq/colony/internal/broker"
 	"github.com/colonymq/colony/internal/names"
+	"github.com/colonymq/colony/internal/numbers"
 	"github.com/colonymq/colony/internal/wait"
+	"github.com/colonymq/colony/internal/window"
 	"github.com/colonymq/colony/internal/wire"
 )
 
-// maxQueued is the number of bytes for one destination at which Add waits.
-const maxQueued = 4 << 20
+const (
+	// maxQueued is the number of bytes for one destination at which Add waits.
+	maxQueued = 4 << 20
+	// unlimited is the room for what never waits, not even for a slow receiver.
+	unlimited = math.MaxInt
+)
+
+// A Window keeps the bundles that single instances are to acknowledge.
+type Window interface {
+	Keep(s *window.Sequence, r numbers.Range, body []byte) (kept bool, err error)
+	Withdraw(s *window.Sequence, r numbers.Range)
+	AwaitRoom(l wait.Limit, s *window.Sequence) error
+}
 
 // An Outbox publishes for one instance.
 //
@@ -30,6 +43,7 @@ const maxQueued = 4 << 20
 type Outbox struct {
 	self      names.Instance
 	transport Transport
+	window    Window
 	running   sync.WaitGroup
 	recent    atomic.Pointer[queue] // envelopes come in runs, so this spares most lookups
 
@@ -40,33 +54,44 @@ type Outbox struct {
 }
 
 // New returns an Outbox whose bundles name self as their sender.
-func New(self names.Instance, t Transport) *Outbox {
-	return &Outbox{self: self, transport: t, queues: map[Dest]*queue{}}
+func New(self names.Instance, t Transport, w Window) *Outbox {
+	return &Outbox{self: self, transport: t, window: w, queues: map[Dest]*queue{}}
 }
 
-// Add encodes an envelope into the next bundle for a destination, and returns
-// that bundle. It waits while too much is queued there.
-func (o *Outbox) Add(l wait.Limit, d Dest, e *wire.Envelope, c Callback) (*Batch, error) {
+// A Ticket says where an envelope has gone.
+type Ticket struct {
+	Batch            *Batch
+	Sequence, Number uint64
+}
+
+// Add encodes an envelope into the next bundle for a destination. It waits while
+// too much is queued there, or a receiver is too far behind.
+func (o *Outbox) Add(l wait.Limit, d Dest, e *wire.Envelope, c Callback) (Ticket, error) {
+	return o.add(l, d, maxQueued, e, c)
+}
+
+// Notify is Add for a small envelope to one instance, and never waits. While both
+// instances are live, the envelope arrives.
+func (o *Outbox) Notify(kind wire.Kind, instance uint64, e *wire.Envelope) {
+	_, _ = o.add(wait.Instant(time.Second), Dest{Kind: kind, Instance: instance}, unlimited, e, Callback{}) // fails only after Close
+}
+
+func (o *Outbox) add(l wait.Limit, d Dest, room int, e *wire.Envelope, c Callback) (Ticket, error) {
 	limit := o.transport.MaxMessage() - wire.Headroom
 	if len(e.Payload) > limit {
-		return nil, tooLarge(len(e.Payload), limit)
+		return Ticket{}, tooLarge(len(e.Payload), limit)
 	}
-	q, err := o.lock(l, d, maxQueued)
+	q, err := o.lock(l, d, room)
 	if err != nil {
-		return nil, err
+		return Ticket{}, err
 	}
 	defer q.mu.Unlock()
 	batch, err := q.add(e, limit)
-	if err == nil {
-		q.enqueued(batch, l, c)
+	if err != nil {
+		return Ticket{}, err
 	}
-	return batch, err
-}
-
-// Notify sends a step of flow control to an instance without waiting. It may be
-// lost, so it is for news whose cause will come up again.
-func (o *Outbox) Notify(instance uint64, e *wire.Envelope) {
-	_, _ = o.Add(wait.Instant(time.Second), Dest{Kind: wire.Replies, Instance: instance}, e, Callback{})
+	q.enqueued(batch, l, c)
+	return Ticket{batch, q.sequence.ID, q.last}, nil
 }
 
 // AddWhole queues a body that is to be one NSQ message as it is. The caller must
@@ -81,7 +106,7 @@ func (o *Outbox) AddWhole(l wait.Limit, d Dest, body []byte) (*Batch, error) {
 // messages already and this may be their only copy. The listener always learns
 // the result, at the latest after the timeout.
 func (o *Outbox) Republish(timeout time.Duration, d Dest, body []byte, due time.Time, listener Listener) {
-	if err := o.push(wait.Instant(timeout), d, math.MaxInt, &Batch{body: body, due: wire.Nanos(due)}, Callback{Listener: listener}); err != nil {
+	if err := o.push(wait.Instant(timeout), d, unlimited, &Batch{body: body, due: wire.Nanos(due)}, Callback{Listener: listener}); err != nil {
 		listener.Published(0, err)
 	}
 }
@@ -100,22 +125,27 @@ func (o *Outbox) push(l wait.Limit, d Dest, room int, batch *Batch, c Callback) 
 	return nil
 }
 
-// Hold sends nothing to a destination for a while. Its senders wait.
-func (o *Outbox) Hold(d Dest, duration time.Duration) {
-	if q := o.queue(d); q != nil {
-		q.heldUntil.Store(new(time.Now().Add(duration)))
-	}
+// Resend publishes a request again under its own number, for the replicas that share
+// a channel. They run it only if none of them has it. Resend never waits.
+func (o *Outbox) Resend(d Dest, sequence, number uint64, e *wire.Envelope) {
+	b := wire.Bundle{Header: o.header(d), Records: [][]byte{e.Record()}}
+	b.Requeued, b.Doubtful, b.Due = true, true, max(e.NotBefore, 0)
+	b.Numbers = numbers.List{Sequence: sequence, Set: numbers.Set{{First: number, End: number + 1}}}
+	// If this fails, the first copy may still arrive.
+	_ = o.push(wait.Instant(time.Until(wire.Time(e.Deadline))), d, unlimited, &Batch{body: b.Encode(), due: b.Due}, Callback{})
+}
+
+func (o *Outbox) header(d Dest) wire.Header {
+	return wire.Header{Kind: d.Kind, Scope: d.scope(), Token: o.self.Token, Name: o.self.Name, ID: o.self.ID, ContentType: d.ContentType}
 }
 
 // Flush waits until all that is queued has been accepted or has failed.
 func (o *Outbox) Flush(l wait.Limit) {
 	o.mu.RLock()
-	dests := slices.Collect(maps.Keys(o.queues))
+	queues := slices.Collect(maps.Values(o.queues))
 	o.mu.RUnlock()
-	for _, d := range dests {
-		if q, err := o.lock(l, d, 1); err == nil {
-			q.mu.Unlock()
-		}
+	for _, q := range queues {
+		_ = q.awaitRoom(l, 1) // the caller has set the limit
 	}
 }
 
@@ -129,9 +159,15 @@ func (o *Outbox) Close() {
 	o.running.Wait()
 }
 
-// lock returns a destination's queue, locked, once it holds fewer than room bytes.
+// lock returns a destination's queue, locked, once it holds fewer than room bytes and
+// its receivers have room too.
 func (o *Outbox) lock(l wait.Limit, d Dest, room int) (*queue, error) {
 	for q := o.queue(d); q != nil; q = o.queue(d) {
+		if room != unlimited && q.sequence.Blocked() {
+			if err := o.window.AwaitRoom(l, &q.sequence); err != nil {
+				return nil, err
+			}
+		}
 		q.mu.Lock()
 		if !q.removed && q.bytes < room {
 			return q, nil
@@ -158,9 +194,10 @@ func (o *Outbox) queue(d Dest) *queue {
 		return q
 	}
 
-	q = &queue{outbox: o, dest: d}
-	q.header = wire.Header{Kind: d.Kind, Token: o.self.Token, Name: o.self.Name, ID: o.self.ID, ContentType: d.ContentType}
-	q.route, q.header.Scope = routeTo(o.self.Space, d)
+	q = &queue{outbox: o, dest: d, route: routeTo(o.self.Space, d)}
+	q.sequence.ID, q.sequence.Kind, q.sequence.Audience = numbers.NewSequence(), d.Kind, &q.route.Audience
+	q.header = o.header(d)
+	q.header.Numbers.Sequence = q.sequence.ID
 
 	o.mu.Lock()
 	defer o.mu.Unlock()
@@ -168,7 +205,7 @@ func (o *Outbox) queue(d Dest) *queue {
 		return existing
 	}
 	if len(o.queues) >= o.pruneAt {
-		o.remove(func(q *queue) bool { return q.bytes == 0 })
+		o.remove(func(q *queue) bool { return q.bytes == 0 && !q.sequence.Blocked() })
 		o.pruneAt = 2*len(o.queues) + 1024
 	}
 	o.queues[d] = q

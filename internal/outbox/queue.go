@@ -5,29 +5,28 @@ import (
 	"errors"
 	"fmt"
 	"runtime"
+	"slices"
 	"sync"
-	"sync/atomic"
 	"time"
 
 	"github.com/colonymq/colony/internal/broker"
 	"github.com/colonymq/colony/internal/roster"
 	"github.com/colonymq/colony/internal/wait"
+	"github.com/colonymq/colony/internal/window"
 	"github.com/colonymq/colony/internal/wire"
 )
 
 // maxYields bounds how often a flush lets other goroutines add to its bundle.
 const maxYields = 8
 
-var errHeld = errors.New("the receiver is behind with its direct messages")
-
 // A queue publishes the batches of one destination. It has a goroutine only
 // while it has batches.
 type queue struct {
-	outbox    *Outbox
-	dest      Dest
-	route     Route
-	shrunk    wait.Signal // fires when pending.bytes falls
-	heldUntil atomic.Pointer[time.Time]
+	outbox   *Outbox
+	dest     Dest
+	route    Route
+	shrunk   wait.Signal // fires when pending.bytes falls
+	sequence window.Sequence
 
 	mu sync.Mutex
 	pending
@@ -69,6 +68,7 @@ func (q *queue) enqueued(b *Batch, l wait.Limit, c Callback) {
 func (q *queue) flush() {
 	var stalled *time.Timer
 	for batches := q.take(); len(batches) > 0; batches = q.take() {
+		batches = q.seal(batches) // before another goroutine can take later ones
 		if stalled == nil {
 			stalled = time.AfterFunc(broker.Stall, q.takeOver)
 		} else {
@@ -109,15 +109,26 @@ func (q *queue) take() []*Batch {
 	return batches
 }
 
+// seal finishes the bundles, and gives the window those that are to be acknowledged.
+// It returns those that still have a receiver.
+func (q *queue) seal(batches []*Batch) []*Batch {
+	return slices.DeleteFunc(batches, func(b *Batch) bool {
+		var err error
+		if b.buffer != nil {
+			b.body = wire.Seal(b.body)
+			b.kept, err = q.outbox.window.Keep(&q.sequence, b.numbers, b.body)
+		}
+		if err != nil {
+			q.finish([]*Batch{b}, err)
+		}
+		return err != nil
+	})
+}
+
 // publish tries until the batches are accepted, or none of their senders waits
 // any more.
 func (q *queue) publish(batches []*Batch) {
-	for _, b := range batches {
-		if b.buffer != nil {
-			b.body = wire.Seal(b.body)
-		}
-	}
-	for failures := 0; ; failures++ {
+	for failures := 0; len(batches) > 0; failures++ {
 		l := wait.On(context.Background())
 		for _, b := range batches {
 			if b.deadline.After(l.Deadline) {
@@ -137,19 +148,21 @@ func (q *queue) publish(batches []*Batch) {
 			q.finish(batches, fmt.Errorf("%w: %w", l.Err(), err))
 			return
 		}
+		if errors.As(err, new(Unconfirmed)) {
+			for _, b := range batches {
+				b.body = wire.MarkDoubtful(b.body)
+			}
+		}
 		time.Sleep(wait.Backoff(time.Millisecond, 50*time.Millisecond, failures))
 	}
 }
 
 func (q *queue) try(l wait.Limit, batches []*Batch) (accepted int, err error) {
-	if until := q.heldUntil.Load(); until != nil && time.Now().Before(*until) {
-		return 0, errHeld
-	}
 	messages := make([]broker.Message, len(batches))
 	for i, b := range batches {
 		messages[i].Body = b.body
-		// An instance keeps its own delayed messages, because its inbox is ephemeral.
-		if b.due != 0 && (q.route.Instance == 0 || b.buffer == nil) {
+		// Nothing is to wait on an ephemeral queue, so its receiver keeps it until it is due.
+		if b.due != 0 && !b.kept && q.route.Instance == 0 {
 			messages[i].Delay = time.Until(wire.Time(b.due))
 		}
 	}
@@ -167,6 +180,10 @@ func (q *queue) finish(batches []*Batch, err error) {
 	q.mu.Unlock()
 	q.shrunk.Broadcast()
 	for _, b := range batches {
+		// Nobody sends a failed response again, so the window is left to repair the gap.
+		if err != nil && b.kept && q.dest.Kind == wire.Messages {
+			q.outbox.window.Withdraw(&q.sequence, b.numbers)
+		}
 		b.finish(err)
 	}
 }

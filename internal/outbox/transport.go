@@ -24,24 +24,27 @@ type Route struct {
 	roster.Audience
 }
 
-// routeTo returns the route to a destination, and the scope of its bundles.
-func routeTo(space names.Space, d Dest) (Route, wire.Scope) {
+// Unconfirmed is the error of a publish that nsqd may have accepted all the same.
+type Unconfirmed struct{ error }
+
+func (u Unconfirmed) Unwrap() error { return u.error }
+
+func routeTo(space names.Space, d Dest) Route {
 	r := Route{Audience: roster.Audience{
 		Instance: d.Instance, ContentType: d.ContentType, Service: d.Service, Via: d.Via, SameNode: d.SameNode,
 	}}
 	if names.IsDeadLetters(d.ContentType) {
 		r.Channels = []string{names.DeadChannel}
 	}
-	scope := wire.ToAll
-	switch {
-	case d.Instance != 0:
-		r.Topic, scope = names.Inbox(d.Instance), wire.ToInstance
-	case d.Service != "":
-		r.Topic, scope = space.Private(d.Service, d.ContentType), wire.ToService
-	default:
+	switch d.scope() {
+	case wire.ToInstance:
+		r.Topic = names.Inbox(d.Instance)
+	case wire.ToService:
+		r.Topic = space.Private(d.Service, d.ContentType)
+	case wire.ToAll:
 		r.Topic = space.Topic(d.ContentType)
 	}
-	return r, scope
+	return r
 }
 
 // NSQ is the Transport that publishes on the node that the roster picks.
@@ -59,5 +62,13 @@ func (t NSQ) Publish(l wait.Limit, r *Route, messages []broker.Message) (accepte
 	if err != nil {
 		return 0, err
 	}
-	return node.Publish(l, r.Topic, messages...)
+	if t.Roster.View().Outdated(&r.Audience) {
+		for i := range messages {
+			messages[i].Body = wire.Downgrade(messages[i].Body)
+		}
+	}
+	if accepted, err = node.Publish(l, r.Topic, messages...); err != nil {
+		return accepted, Unconfirmed{err}
+	}
+	return accepted, nil
 }

@@ -62,8 +62,20 @@ func (r *Roster) updateAttachments() {
 			opened = append(opened, r.attachments[n])
 		}
 	}
+	var notes []outgoing
+	if len(ended) > 0 {
+		// The peers are to avoid the node, and to repeat the calls that it may have lost.
+		r.table.updateBreaks(r.config.Token, r.table.members[r.config.Token].breaks+1)
+		r.view.Store(nil)
+		for n := range ids {
+			if links[n] != nil { // or else the note would make them think that this instance is there
+				notes = append(notes, r.composeLocked(n, r.topic, wire.Note{}))
+			}
+		}
+	}
 	r.mu.Unlock()
 
+	r.send(notes...)
 	for _, at := range ended {
 		at.cancel()
 	}

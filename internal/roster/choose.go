@@ -46,12 +46,16 @@ func (t *table[N]) choose(candidates []candidate[N], a *Audience, consumers []Co
 	for i := range candidates {
 		c := &candidates[i]
 		s := score{lag: c.lag, rank: c.rank}
-		if a.Instance == 0 {
+		switch {
+		case a.Instance == 0:
 			s.pending, s.missing = t.countUnreached(c, consumers, a.Service, self, now)
-		} else if _, on := t.members[a.Instance].on[c.node]; !on && a.Instance != self {
-			// Any note shows that the instance's inbox is live on the node, even
-			// while its other subscriptions are not.
-			s.pending = 1
+		case a.Instance != self:
+			// An instance that is not ready may still have its inbox on the node.
+			if p, on := t.members[a.Instance].on[c.node]; !on {
+				s.pending = 1
+			} else if !p.ready {
+				s.missing = 1
+			}
 		}
 		if i == 0 || s.better(best) {
 			node, best = c.node, s

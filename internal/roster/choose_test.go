@@ -19,7 +19,7 @@ var (
 
 // chosen returns the node that the table chooses, or "wait".
 func chosen(tb *table[string], a Audience, now time.Time, candidates ...candidate[string]) string {
-	if node, ok := tb.choose(candidates, &a, tb.view().Consumers(a.ContentType), self, now); ok {
+	if node, ok := tb.choose(candidates, &a, tb.view(self).Consumers(a.ContentType), self, now); ok {
 		return node
 	}
 	return "wait"

@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/colonymq/colony/internal/broker"
+	"github.com/colonymq/colony/internal/names"
 )
 
 // ErrGone means that the instance to which a message was addressed has left or is lost.
@@ -73,6 +74,32 @@ func (r *Roster) Pick(topic string, a Audience) (n *broker.Node, generation int,
 		return nil, 0, errPending
 	}
 	return n, generation, nil
+}
+
+// Post sends messages to an instance's inbox without waiting, and they may be lost.
+// Consecutive turns use different nodes, so a node that loses them cannot do so
+// for long.
+func (r *Roster) Post(token uint64, turn int, bodies ...[]byte) {
+	var nodes []*broker.Node
+	r.mu.Lock()
+	if m := r.table.members[token]; m != nil {
+		for _, n := range r.config.Cluster.Nodes() {
+			if _, on := m.on[n]; n.Connected() && (on || token == r.config.Token && r.attachments[n] != nil) {
+				nodes = append(nodes, n)
+			}
+		}
+	}
+	r.mu.Unlock()
+	now := time.Now()
+	if quick := slices.DeleteFunc(slices.Clone(nodes), func(n *broker.Node) bool { return n.Stalled(now) }); len(quick) > 0 {
+		nodes = quick
+	}
+	if len(nodes) == 0 {
+		return
+	}
+	for _, body := range bodies {
+		nodes[turn%len(nodes)].Post(names.Inbox(token), body)
+	}
 }
 
 // Gone reports whether an instance has left or is lost. via is the node that

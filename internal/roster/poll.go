@@ -102,9 +102,12 @@ func (r *Roster) applyChannelList(n *broker.Node, tokens map[uint64]bool, reques
 // one is due, or zero.
 func (r *Roster) expire(polled bool) (next time.Time) {
 	r.mu.Lock()
+	lost := len(r.table.lost)
 	removed, next := r.table.expire(r.config.Token, polled, time.Now())
-	for _, m := range removed {
+	if len(removed) > 0 || len(r.table.lost) != lost {
 		r.view.Store(nil)
+	}
+	for _, m := range removed {
 		for rd := range r.rounds {
 			rd.stopWaitingFor(m.Token)
 		}

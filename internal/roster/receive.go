@@ -24,7 +24,7 @@ func (r *Roster) Receive(node *broker.Node, b wire.Bundle) {
 	var skew time.Duration
 	now := time.Now()
 	r.mu.Lock()
-	if r.table.updateProfile(&b.Header, note.Profile, now) {
+	if changed := r.table.updateProfile(&b.Header, note.Profile, now); r.table.updateBreaks(b.Token, note.Breaks) || changed {
 		r.view.Store(nil)
 	}
 	r.table.updatePresence(b.Token, node, &note, now)

@@ -97,7 +97,7 @@ func New(config Config) *Roster {
 	r.ctx, r.stop = context.WithCancel(context.Background())
 	r.synced.Store(new([]*attachment))
 	r.lastPoll.Store(new(time.Now()))
-	r.table.updateProfile(&r.header, wire.Profile{Born: time.Now().UnixNano(), Version: 1}, time.Now())
+	r.table.updateProfile(&r.header, wire.Profile{Born: time.Now().UnixNano(), Format: wire.Version, Version: 1}, time.Now())
 	r.sub = config.Cluster.Subscribe(broker.Feed{
 		Topic: r.topic, Channel: names.Own(config.Name, config.Token),
 		Ready: maxInFlight, Heartbeat: heartbeat, Essential: true,
@@ -126,7 +126,7 @@ func (r *Roster) View() *View {
 
 func (r *Roster) viewLocked() *View {
 	if r.view.Load() == nil {
-		r.view.Store(r.table.view())
+		r.view.Store(r.table.view(r.config.Token))
 	}
 	return r.view.Load()
 }
@@ -185,7 +185,7 @@ func (r *Roster) profileLocked() wire.Profile { return r.table.members[r.config.
 // checkSize fails if a note with the profile would be too large for some nsqd.
 func (r *Roster) checkSize(p wire.Profile) error {
 	note := wire.Note{Profile: p}
-	size, limit := len(note.Append(r.header.Begin(nil))), r.config.Cluster.MaxMessage()-32 // leaves room for Seq, Answers and Nodes to grow
+	size, limit := len(note.Append(r.header.Begin(nil))), r.config.Cluster.MaxMessage()-40 // leaves room for the counters to grow
 	if limit > 0 && size > limit {
 		return fmt.Errorf("%w: the names of this instance and its content types take %d bytes, and nsqd's --max-msg-size allows %d",
 			broker.ErrTooLarge, size, limit)

@@ -30,7 +30,8 @@ func (r *Roster) composeLocked(node *broker.Node, topic string, note wire.Note) 
 		r.seq++
 		note.Seq = r.seq
 	}
-	note.Profile, note.Ready = r.profileLocked(), node.Attachment() != 0
+	self := r.table.members[r.config.Token]
+	note.Profile, note.Breaks, note.Ready = self.Profile, self.breaks, node.Attachment() != 0
 	return outgoing{node, topic, note}
 }
 

@@ -1,6 +1,7 @@
 package roster
 
 import (
+	"maps"
 	"time"
 
 	"github.com/colonymq/colony/internal/wire"
@@ -16,13 +17,20 @@ const (
 	// tombstoneTTL is how long the table ignores an instance's profile after its
 	// goodbye, so that a late note cannot add the instance again.
 	tombstoneTTL = time.Minute
+	// LostTTL is how long the table remembers a member that went without a goodbye,
+	// so that it can be told what it has missed if it returns.
+	LostTTL = 10 * time.Minute
 )
 
 // A table is what one instance knows about every member, itself included. It
 // does no I/O, and takes the time as an argument. N identifies an nsqd.
 type table[N comparable] struct {
 	members    map[uint64]*record[N]
-	tombstones map[uint64]time.Time // who said goodbye, and when
+	tombstones map[uint64]time.Time  // who said goodbye, and when
+	lost       map[uint64]*record[N] // who went without one
+	// breaks counts, per service, the lost connections that its replicas have reported.
+	breaks map[string]uint64
+	views  uint64 // how many have been made
 	// services holds, per content type, every service ever seen to share a channel.
 	services map[string]map[string]bool
 }
@@ -34,6 +42,7 @@ type record[N comparable] struct {
 	changed     time.Time // when Version last rose
 	absent      time.Time // since when it has been on no nsqd
 	answeredSeq uint64    // the Seq of its last note that we answered
+	breaks      uint64    // the highest Breaks in its notes
 	skewLogged  bool      // whether we have warned about its clock
 }
 
@@ -45,7 +54,10 @@ type presence struct {
 }
 
 func newTable[N comparable]() *table[N] {
-	return &table[N]{members: map[uint64]*record[N]{}, tombstones: map[uint64]time.Time{}, services: map[string]map[string]bool{}}
+	return &table[N]{
+		members: map[uint64]*record[N]{}, tombstones: map[uint64]time.Time{}, lost: map[uint64]*record[N]{},
+		breaks: map[string]uint64{}, services: map[string]map[string]bool{},
+	}
 }
 
 // updateProfile stores a profile and reports true, unless the table has that
@@ -59,6 +71,7 @@ func (t *table[N]) updateProfile(h *wire.Header, p wire.Profile, now time.Time) 
 	if r == nil {
 		r = &record[N]{on: map[N]presence{}}
 		t.members[h.Token] = r
+		delete(t.lost, h.Token)
 	} else {
 		for contentType := range r.everConsumed {
 			m.everConsumed[contentType] = true
@@ -93,6 +106,18 @@ func (t *table[N]) updatePresence(token uint64, node N, n *wire.Note, now time.T
 		r.on[node] = presence{n.Seq, n.Version, n.Ready, now}
 		r.absent = time.Time{}
 	}
+}
+
+// updateBreaks stores how many connections a member has lost, and reports whether
+// that is news.
+func (t *table[N]) updateBreaks(token, breaks uint64) bool {
+	r := t.members[token]
+	if r == nil || breaks <= r.breaks {
+		return false
+	}
+	r.breaks = breaks
+	t.breaks[r.Name]++
+	return true
 }
 
 // readyOn reports whether every subscription in the member's latest profile is
@@ -158,10 +183,14 @@ func (t *table[N]) expire(self uint64, polled bool, now time.Time) (removed []*M
 		if !now.Before(due) {
 			delete(t.members, token)
 			removed = append(removed, r.Member)
+			if !r.Leaving {
+				t.lost[token] = r
+			}
 		} else if next.IsZero() || due.Before(next) {
 			next = due
 		}
 	}
+	maps.DeleteFunc(t.lost, func(_ uint64, r *record[N]) bool { return now.Sub(r.absent) > LostTTL })
 	for token, at := range t.tombstones {
 		if now.Sub(at) > tombstoneTTL {
 			delete(t.tombstones, token)

@@ -32,7 +32,7 @@ func withPeer(nodes ...string) *table[string] {
 // survives reports whether the peer is still known after d.
 func survives(tb *table[string], polled bool, d time.Duration) bool {
 	tb.expire(self, polled, epoch.Add(d))
-	return tb.view().Knows(peer)
+	return tb.view(self).Knows(peer)
 }
 
 func TestOldNewsChangesNothing(t *testing.T) {
@@ -44,7 +44,7 @@ func TestOldNewsChangesNothing(t *testing.T) {
 
 	assert.False(t, vanished, "the list is older than the note")
 	assert.True(t, tb.members[peer].readyOn("east"))
-	assert.Len(t, tb.view().Consumers("ants"), 1)
+	assert.Len(t, tb.view(self).Consumers("ants"), 1)
 }
 
 func TestAMemberIsLostAfterTheGraceOnNoNode(t *testing.T) {
@@ -59,7 +59,7 @@ func TestAMemberIsLostAfterTheGraceOnNoNode(t *testing.T) {
 	assert.True(t, survives(tb, true, time.Hour))
 	assert.True(t, survives(tb, true, time.Hour+absenceTimeout-1))
 	assert.False(t, survives(tb, true, time.Hour+absenceTimeout))
-	assert.True(t, tb.view().Knows(self))
+	assert.True(t, tb.view(self).Knows(self))
 }
 
 func TestNobodyIsBlamedWhileWeCannotSee(t *testing.T) {
@@ -75,8 +75,8 @@ func TestAGoodbyeIsFinal(t *testing.T) {
 	tb := withPeer("east")
 	tb.updateProfile(peerHeader, wire.Profile{Version: 3, Leaving: true, Gone: true}, epoch)
 
-	assert.Empty(t, tb.view().Consumers("ants"))
-	assert.True(t, tb.view().MayAnswer("hill", "ants"), "its last responses may be on their way")
+	assert.Empty(t, tb.view(self).Consumers("ants"))
+	assert.True(t, tb.view(self).MayAnswer("hill", "ants"), "its last responses may be on their way")
 	assert.True(t, survives(tb, false, removalDelay-1))
 	assert.False(t, survives(tb, false, removalDelay))
 	assert.False(t, tb.updateProfile(peerHeader, wire.Profile{Version: 2}, epoch.Add(removalDelay)), "a late note does not revive it")
@@ -104,7 +104,7 @@ func TestAViewGroupsReplicasThatShareAChannel(t *testing.T) {
 		tb.updateProfile(&wire.Header{Token: uint64(i), Name: m.name, ID: m.id}, profile, epoch)
 	}
 
-	v := tb.view()
+	v := tb.view(self)
 
 	require.Len(t, v.Consumers("ants"), 3)
 	assert.True(t, v.Consumers("ants")[2].Endless)

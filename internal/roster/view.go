@@ -2,6 +2,7 @@ package roster
 
 import (
 	"cmp"
+	"iter"
 	"maps"
 	"slices"
 	"time"
@@ -27,33 +28,57 @@ func (m *Member) Sub(contentType string) (wire.Sub, bool) {
 	return m.Subs[i], true
 }
 
+// Outdated reports whether the member reads only version 1 of the wire format.
+func (m *Member) Outdated() bool { return m.Format < 2 }
+
 // A Consumer gets one copy of each message of a content type: it is a service
 // whose replicas share a channel, or one instance with a channel of its own.
 type Consumer struct {
 	Members []*Member
 	Shared  bool
-	Endless bool // some member reads with Consume
+	Endless bool   // some member reads with Consume
+	Breaks  uint64 // see [View.Breaks]
 }
 
 // A View is the roster at one moment. It never changes.
 type View struct {
 	// Members are those that are not leaving, by name, ID and age.
 	Members []*Member
+	// Serial is higher in a later view.
+	Serial uint64
 
 	known     map[uint64]*Member   // with those that are leaving
+	lost      map[uint64]*Member   // who has lately gone without a goodbye
 	left      map[uint64]time.Time // who has said goodbye
 	newest    map[[2]string]*Member
 	consumers map[string][]Consumer
+	multicast map[string][]*Member // by content type, with those that are lost
+	outdated  []*Member            // those that read only version 1 of the wire format
+	breaks    map[string]uint64
+	ownBreaks uint64
 }
 
-func (t *table[N]) view() *View {
+func (t *table[N]) view(self uint64) *View {
 	v := &View{known: map[uint64]*Member{}, newest: map[[2]string]*Member{}, consumers: map[string][]Consumer{}}
-	v.left = maps.Clone(t.tombstones)
+	t.views++
+	v.Serial, v.left, v.breaks, v.multicast = t.views, maps.Clone(t.tombstones), maps.Clone(t.breaks), map[string][]*Member{}
 	for token, r := range t.members {
 		v.known[token] = r.Member
 		if !r.Leaving {
 			v.Members = append(v.Members, r.Member)
+			v.addMulticast(r.Member)
 		}
+		if r.Outdated() && !r.Gone {
+			v.outdated = append(v.outdated, r.Member)
+		}
+		if token == self {
+			v.ownBreaks = r.breaks
+		}
+	}
+	v.lost = make(map[uint64]*Member, len(t.lost))
+	for token, r := range t.lost {
+		v.lost[token] = r.Member
+		v.addMulticast(r.Member)
 	}
 	slices.SortFunc(v.Members, func(a, b *Member) int {
 		return cmp.Or(cmp.Compare(a.Name, b.Name), cmp.Compare(a.ID, b.ID), byAge(a, b))
@@ -64,7 +89,7 @@ func (t *table[N]) view() *View {
 			list := v.consumers[sub.ContentType]
 			i := slices.IndexFunc(list, func(c Consumer) bool { return sub.Shared && c.Shared && c.Members[0].Name == m.Name })
 			if i < 0 {
-				i, list = len(list), append(list, Consumer{Shared: sub.Shared})
+				i, list = len(list), append(list, Consumer{Shared: sub.Shared, Breaks: v.Breaks(m.Name)})
 			}
 			list[i].Members = append(list[i].Members, m)
 			list[i].Endless = list[i].Endless || sub.Endless
@@ -74,6 +99,14 @@ func (t *table[N]) view() *View {
 	return v
 }
 
+func (v *View) addMulticast(m *Member) {
+	for _, sub := range m.Subs {
+		if !sub.Shared && !m.Outdated() {
+			v.multicast[sub.ContentType] = append(v.multicast[sub.ContentType], m)
+		}
+	}
+}
+
 func byAge(a, b *Member) int {
 	return cmp.Or(cmp.Compare(a.Born, b.Born), cmp.Compare(a.Token, b.Token))
 }
@@ -81,6 +114,44 @@ func byAge(a, b *Member) int {
 // Consumers returns who receives a content type. The caller must not change
 // the slice.
 func (v *View) Consumers(contentType string) []Consumer { return v.consumers[contentType] }
+
+// Multicast returns the instances that each want their own copy of a content type.
+// Among them are those that have lately gone without a goodbye, and may return.
+// The caller must not change the slice.
+func (v *View) Multicast(contentType string) []*Member { return v.multicast[contentType] }
+
+// Outdated reports whether some member of an audience is [Member.Outdated].
+func (v *View) Outdated(a *Audience) bool {
+	return slices.ContainsFunc(v.outdated, func(m *Member) bool {
+		if a.Instance != 0 {
+			return m.Token == a.Instance
+		}
+		return m.everConsumed[a.ContentType] && (a.Service == "" || a.Service == m.Name)
+	})
+}
+
+// Breaks returns a number that changes when this instance, or a replica of a
+// service, has lost a connection to an nsqd.
+func (v *View) Breaks(service string) uint64 { return v.ownBreaks + v.breaks[service] }
+
+// All yields the members, and those that are leaving.
+func (v *View) All() iter.Seq[*Member] { return maps.Values(v.known) }
+
+// Recall returns the instance with a token, even if it is leaving or lost, or nil.
+func (v *View) Recall(token uint64) *Member { return cmp.Or(v.known[token], v.lost[token]) }
+
+// Subscribed reports whether some instance of a service has a handler for a content
+// type, even if it is leaving. A token that is not 0 narrows that to one instance.
+func (v *View) Subscribed(service string, token uint64, contentType string) bool {
+	for _, m := range v.known {
+		if m.Name == service && (token == 0 || m.Token == token) {
+			if _, ok := m.Sub(contentType); ok {
+				return true
+			}
+		}
+	}
+	return false
+}
 
 // Instance returns the newest member with a name and ID, or nil.
 func (v *View) Instance(name, id string) *Member { return v.newest[[2]string{name, id}] }

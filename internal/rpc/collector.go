@@ -25,14 +25,14 @@ type collector struct {
 	forwarding bool      // a response has been taken, but the reader has no room for it yet
 	checked    bool      // it has been open at an earlier check
 	quietSince time.Time // zero if there has been news since the last check
+	resend     bool      // the owner is to send the request again
 	grants     []grant   // for the owner to send
 }
 
-// A grant answers a responder's Pause. Without credit it tells it to stop.
+// A grant answers a blocked responder. Without credit it tells it to stop.
 type grant struct {
-	responder, pause uint64
-	credit           int
-	stop             bool
+	responder, run uint64
+	credit         int
 }
 
 func (c *collector) openEnded() bool { return c.deadline.IsZero() }
@@ -45,12 +45,7 @@ func (c *collector) add(r *Response, e *wire.Envelope) {
 		c.refuse(r)
 	case e.Step == wire.Lost:
 		c.lose(p, "stopped handling the content type", r.Time)
-	case e.Seq < p.next:
-		// A responder repeats its Pause until the reader has reached it. It gets
-		// whatever room a slow reader has made so far.
-		if room := maxCredit - p.unread; e.Step == wire.Pause && room > 0 {
-			c.grants = append(c.grants, grant{responder: p.token, pause: r.pause, credit: room})
-		}
+	case e.Seq < p.next: // a repeat
 	case e.Seq > p.next:
 		if p.early == nil {
 			p.early = map[uint64]Response{}
@@ -69,44 +64,54 @@ func (c *collector) add(r *Response, e *wire.Envelope) {
 func (c *collector) accept(p *peer, r *Response) {
 	p.next++
 	p.unread += int(r.cost)
-	p.gapSince, c.quietSince = 0, time.Time{}
+	p.blocked, c.quietSince = r.blocked, time.Time{}
 	if r.step != wire.Done {
 		c.unread = append(c.unread, *r)
 	}
-	if r.step != wire.Pause && (r.step != wire.More || p.endless && !c.openEnded()) {
+	if r.step != wire.More || p.endless && !c.openEnded() {
 		c.finish(p)
 	}
 }
 
 // refuse drops a reply that nobody will read.
 func (c *collector) refuse(r *Response) {
-	if r.step == wire.Pause {
-		c.grants = append(c.grants, grant{responder: r.From.Token, pause: r.pause, stop: true})
+	if r.blocked {
+		c.grants = append(c.grants, grant{responder: r.From.Token, run: r.run})
 	}
 }
 
-// pop takes the next unread response, and reports false if there is none. When
-// the reader reaches a Pause, the responder is given more credit.
-func (c *collector) pop(into *Response) bool {
-	for c.head < len(c.unread) {
-		r := &c.unread[c.head]
-		p := &c.peers[r.peer]
-		p.unread -= int(r.cost)
-		found := r.step != wire.Pause
-		if found {
-			*into = *r
-		} else {
-			c.grants = append(c.grants, grant{responder: p.token, pause: r.pause, credit: max(maxCredit-p.unread, 0)})
-		}
-		*r = Response{}
-		if c.head++; c.head == len(c.unread) || c.head >= 2*maxCredit {
-			c.unread, c.head = c.unread[:copy(c.unread, c.unread[c.head:])], 0
-		}
-		if found {
-			return true
-		}
+// unblock gives a blocked responder all the room that the reader has made, if that
+// is at least the given amount.
+func (c *collector) unblock(p *peer, least int) {
+	if room := maxCredit - p.unread; p.blocked && room >= least {
+		p.blocked, c.grants = false, append(c.grants, grant{p.token, p.run, room})
 	}
-	return false
+}
+
+// release tells a responder that waits for credit that it will get none.
+func (c *collector) release(p *peer) {
+	if p.blocked {
+		c.grants = append(c.grants, grant{responder: p.token, run: p.run})
+	}
+	for _, r := range p.early {
+		c.refuse(&r)
+	}
+	p.blocked, p.early = false, nil
+}
+
+// pop takes the next unread response, and reports false if there is none.
+func (c *collector) pop(into *Response) bool {
+	if c.head == len(c.unread) {
+		return false
+	}
+	*into, c.unread[c.head] = c.unread[c.head], Response{}
+	p := &c.peers[into.peer]
+	p.unread -= int(into.cost)
+	c.unblock(p, maxCredit/2)
+	if c.head++; c.head == len(c.unread) || c.head >= 2*maxCredit {
+		c.unread, c.head = c.unread[:copy(c.unread, c.unread[c.head:])], 0
+	}
+	return true
 }
 
 // end adds nothing more, and has err follow the unread responses.
@@ -116,10 +121,10 @@ func (c *collector) end(err error) {
 	}
 }
 
-// discard ends the stream, drops what is unread, and stops paused responders.
+// discard ends the stream, drops what is unread, and stops blocked responders.
 func (c *collector) discard() {
-	for i := c.head; i < len(c.unread); i++ {
-		c.refuse(&c.unread[i])
+	for i := range c.peers {
+		c.release(&c.peers[i])
 	}
 	c.unread, c.peers, c.head, c.done = emptied(c.unread), emptied(c.peers), 0, true
 }

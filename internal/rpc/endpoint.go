@@ -59,10 +59,10 @@ type Config struct {
 // An Endpoint makes and answers the requests of one instance.
 type Endpoint struct {
 	Config
-	streams  streams
-	readers  wait.Group    // the goroutines of Read
-	pauses   sync.Map      // the ID of a Pause → the *Responder that waits for its answer
-	pauseIDs atomic.Uint64 // the last such ID
+	streams streams
+	readers wait.Group // the goroutines of Read
+	blocked blocked
+	runs    atomic.Uint64 // the last run that got a number
 
 	closed   context.Context // ends when Close has waited long enough for the readers
 	abandon  context.CancelFunc
@@ -91,13 +91,11 @@ func (ep *Endpoint) Receive(via *broker.Node, b wire.Bundle) error {
 			return err
 		}
 		switch e.Step {
-		case wire.Resume, wire.Stop:
-			if r, waiting := ep.pauses.Load(e.Answer); waiting && (e.Step == wire.Stop || e.Seq > 0) {
-				r.(*Responder).resume(e.Answer, int(min(e.Seq, maxCredit)))
+		case wire.Credit, wire.Stop:
+			if r := ep.blocked.remove(e.Answer); r != nil {
+				r.resume(int(min(e.Seq, maxCredit)))
 			}
-		case wire.Busy:
-			ep.Outbox.Hold(outbox.Dest{ContentType: e.ContentType, Service: b.Name, Instance: b.Token}, 3*delivery.DirectDelay)
-		default:
+		case wire.More, wire.Last, wire.Done, wire.Failed, wire.Lost:
 			ep.deliver(from, &e)
 		}
 	}

@@ -6,40 +6,45 @@ import (
 	"slices"
 	"time"
 
-	"github.com/colonymq/colony/internal/broker"
 	"github.com/colonymq/colony/internal/delivery"
 	"github.com/colonymq/colony/internal/names"
 	"github.com/colonymq/colony/internal/wire"
 )
 
-// gapTimeout is how long a missing response may take once a later one is here.
-// It covers a publisher's failover to another nsqd.
-const gapTimeout = 5 * time.Second
+// maxUnsubscribed is how long a call waits for a responder that has no handler any
+// more, as between two calls of Consume.
+const maxUnsubscribed = 2 * time.Second
 
 // A peer is one responder as the caller sees it: an instance or, if shared is
 // set, a service.
 type peer struct {
-	name, id string
-	token    uint64 // of a shared peer: 0 until one of its replicas answers
-	shared   bool
-	endless  bool // it uses Consume, and so never says that it has finished
-	done     bool
+	name, id   string
+	token      uint64 // of a shared peer: 0 until one of its replicas answers
+	shared     bool
+	endless    bool // it uses Consume, and so never says that it has finished
+	done       bool
+	conversing bool // the request is a response to it, and so needs no handler
 
-	next     uint64              // the Seq that is due
-	early    map[uint64]Response // replies that have overtaken that one
-	gapSince int64               // when a check first found it missing, in Unix nanoseconds
-	unread   int                 // in units of credit
+	breaks       uint64 // of a shared peer: its roster.View.Breaks when the request was last sent
+	unsubscribed int64  // since when it has had no handler, in Unix nanoseconds
 
-	// The node by which its last streamed response came, and its attachment then.
-	via        *broker.Node
-	attachment uint64
+	run     uint64              // as in wire.Envelope
+	next    uint64              // the Seq that is due
+	early   map[uint64]Response // replies that have overtaken that one
+	unread  int                 // in units of credit
+	blocked bool                // it waits for credit
 }
+
+// started reports whether some reply of the peer has come.
+func (p *peer) started() bool { return p.next > 0 || len(p.early) > 0 }
 
 // members is what a collector needs to know of the roster.
 type members interface {
 	Knows(token uint64) bool
 	SaidGoodbye(token uint64) bool
 	MayAnswer(service, contentType string) bool
+	Subscribed(service string, token uint64, contentType string) bool
+	Breaks(service string) uint64
 }
 
 // peerOf returns the responder of a reply, or nil if the reply is not wanted. A
@@ -49,29 +54,31 @@ func (c *collector) peerOf(r *Response, e *wire.Envelope) *peer {
 		return nil
 	}
 	from := r.From
-	i := slices.IndexFunc(c.peers, func(p peer) bool {
+	isResponder := func(p peer) bool {
 		return p.shared == e.Shared && (p.token == from.Token || p.shared && p.name == from.Name)
+	}
+	i := slices.IndexFunc(c.peers, func(p peer) bool {
+		return isResponder(p) && (!p.started() || p.token == from.Token && (p.run == e.Run || e.Step == wire.Lost))
 	})
 	if i < 0 {
+		// If a request runs twice, only the run that answered first is heard. But Consume
+		// retries a request, and each of its responses says which attempt made it.
+		if retried := e.Endless && c.openEnded(); !retried && slices.ContainsFunc(c.peers, isResponder) {
+			return nil
+		}
 		i, c.peers = len(c.peers), append(c.peers, peer{name: from.Name, shared: e.Shared})
 	}
 	p := &c.peers[i]
-	if p.token == 0 {
-		p.token, p.id = from.Token, from.ID
-	}
-	// If a request has run twice, only the replica that answered first is heard.
-	if p.done || p.token != from.Token {
+	if p.done {
 		return nil
 	}
-	r.peer, p.endless = int32(i), e.Endless
-	if (e.Step == wire.More || e.Step == wire.Pause) && !e.Endless && from.Via != nil {
-		p.via, p.attachment = from.Via, from.Via.Attachment()
-	}
+	p.token, p.id, p.run, p.endless, r.peer = from.Token, from.ID, e.Run, e.Endless, int32(i)
 	return p
 }
 
 func (c *collector) finish(p *peer) {
-	p.done, p.early = true, nil
+	p.done = true
+	c.release(p)
 	if !slices.ContainsFunc(c.peers, func(p peer) bool { return !p.done }) {
 		c.done = true
 	}
@@ -101,22 +108,25 @@ func (c *collector) check(m members, now time.Time, maxSilence time.Duration) (w
 		c.checkSilence(now, maxSilence)
 	} else if now.After(c.deadline) {
 		c.end(context.DeadlineExceeded)
+	} else {
+		c.checkBreaks(m)
 	}
 	return waiting
 }
 
 func (c *collector) checkPeer(p *peer, m members, now time.Time) {
+	c.unblock(p, 1) // a slow reader is not to make its responder time out
 	switch {
 	case p.done:
-	case p.missing(now):
-		c.lose(p, "sent a response that never arrived, or fell silent when a connection broke", now.UnixNano())
+	case p.token == 0 && c.openEnded(): // the request can wait for a replica that has yet to start
+	case p.token == 0 && !m.MayAnswer(p.name, c.contentType):
+		c.lose(p, "has no replica left", now.UnixNano())
 	case p.token == 0:
-		// The request waits in the service's channel. Without a deadline it can
-		// wait for a replica that has yet to start.
-		if !c.openEnded() && !m.MayAnswer(p.name, c.contentType) {
-			c.lose(p, "has no replica left", now.UnixNano())
-		}
+		c.checkHandler(p, m, now)
 	case m.Knows(p.token):
+		if !p.started() && !c.openEnded() && !p.conversing {
+			c.checkHandler(p, m, now)
+		}
 	case !m.SaidGoodbye(p.token):
 		c.lose(p, "died", now.UnixNano())
 	case p.next == 0 && len(c.peers) > 1, p.next > 0 && p.endless:
@@ -126,17 +136,27 @@ func (c *collector) checkPeer(p *peer, m members, now time.Time) {
 	}
 }
 
-// missing reports whether a response has been missing for too long. No later one
-// shows the loss of a stream's end, so silence after a broken connection counts.
-func (p *peer) missing(now time.Time) bool {
-	if len(p.early) == 0 && (p.via == nil || p.via.Attachment() == p.attachment) {
-		p.gapSince = 0
-		return false
+// checkHandler ends the wait for a responder that has had no handler for too long.
+func (c *collector) checkHandler(p *peer, m members, now time.Time) {
+	switch {
+	case m.Subscribed(p.name, p.token, c.contentType):
+		p.unsubscribed = 0
+	case p.unsubscribed == 0:
+		p.unsubscribed = now.UnixNano()
+	case now.Sub(wire.Time(p.unsubscribed)) >= maxUnsubscribed:
+		c.lose(p, "stopped handling the content type", now.UnixNano())
 	}
-	if p.gapSince == 0 {
-		p.gapSince = now.UnixNano()
+}
+
+// checkBreaks has a call sent again if a connection has broken that its request may
+// have been on. nsqd would deliver it again too, but perhaps after its deadline.
+func (c *collector) checkBreaks(m members) {
+	for i := range c.peers {
+		if p := &c.peers[i]; p.token == 0 && !p.done {
+			breaks := m.Breaks(p.name)
+			p.breaks, c.resend = breaks, c.resend || breaks != p.breaks
+		}
 	}
-	return now.Sub(wire.Time(p.gapSince)) > gapTimeout
 }
 
 // checkSilence ends a stream without a deadline that has had no news for too

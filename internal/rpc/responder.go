@@ -13,8 +13,8 @@ import (
 	"github.com/colonymq/colony/internal/wire"
 )
 
-// repeatPause is how often a responder without credit repeats its Pause.
-const repeatPause = 500 * time.Millisecond
+// checkReader is how often a responder without credit checks that its reader is alive.
+const checkReader = 500 * time.Millisecond
 
 var (
 	errStreamEnded = errors.New("the handler has returned, which ended its responses; use Consume to respond later")
@@ -27,17 +27,18 @@ type Responder struct {
 	endpoint        *Endpoint
 	to              *delivery.Origin
 	ask             uint64
-	shared, endless bool // as in wire.Envelope
+	shared, endless bool // these three are as in wire.Envelope
+	attempt         int
 
 	mu      sync.Mutex
 	sending bool          // a response has its number, and is being queued
 	stopped bool          // the reader has gone
 	ended   bool          // the last response has been sent
 	changed chan struct{} // if not nil, closed when a waiting Send may go on
+	run     uint64        // 0 until it streams
 	seq     uint64
 	credit  int
-	pause   struct{ id, seq uint64 } // the id is 0 unless a Pause awaits its answer
-	first   chan<- result            // gets the first response, if that is to be cached
+	first   chan<- result // gets the first response, if that is to be cached
 }
 
 // Send queues the next response. The batch is nil if nobody wants it.
@@ -45,97 +46,101 @@ func (r *Responder) Send(l wait.Limit, e *wire.Envelope, c outbox.Callback) (*ou
 	if r.endpoint == nil {
 		return nil, nil
 	}
-	if wanted, err := r.reserve(l, e); !wanted {
+	spent, wanted, err := r.reserve(l, e)
+	if !wanted {
 		return nil, err
 	}
-	batch, err := r.add(l, e, c)
+	ep := r.endpoint
+	if e.Blocked {
+		ep.blocked.add(e.Run, r)
+	}
+	// The node by which the request came is one that the caller can reach.
+	t, err := ep.Outbox.Add(l, outbox.Dest{Kind: wire.Replies, Instance: r.to.Token, Via: r.to.Via}, e, c)
+	if err != nil && e.Blocked {
+		ep.blocked.remove(e.Run)
+	}
 
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	r.sending = false
 	r.broadcast()
-	if err == nil {
-		r.seq++
-		r.credit -= cost(e)
-		r.ended = r.ended || e.Step != wire.More
-		r.report(e)
+	if err != nil {
+		r.credit += spent
+		return nil, err
 	}
-	return batch, err
+	r.seq++
+	r.ended = r.ended || e.Step != wire.More
+	r.report(e)
+	return t.Batch, nil
 }
 
-// reserve waits until e may be sent, and gives it its number. Responses are
-// queued one at a time, so that one which cannot be queued leaves no gap.
-func (r *Responder) reserve(l wait.Limit, e *wire.Envelope) (wanted bool, err error) {
+// reserve waits until e may be sent, gives it its number, and returns the credit that
+// it has taken for it. Responses are queued one at a time, so that one which cannot
+// be queued leaves no gap.
+func (r *Responder) reserve(l wait.Limit, e *wire.Envelope) (spent int, wanted bool, err error) {
 	r.mu.Lock()
-	for r.sending || e.Step == wire.More && r.credit <= 0 && !r.stopped && !r.ended {
+	for r.sending || e.Step == wire.More && r.credit == 0 && !r.stopped && !r.ended {
 		if r.changed == nil {
 			r.changed = make(chan struct{})
 		}
-		if !r.sending && r.pause.id == 0 {
-			r.pause.id, r.pause.seq = r.endpoint.pauseIDs.Add(1), r.seq
-			r.seq++
-		}
-		changed, sending, pause := r.changed, r.sending, r.pause
+		changed, sending := r.changed, r.sending
 		r.mu.Unlock()
 		if sending {
 			err = l.For(changed)
-		} else if err = r.awaitCredit(l, pause.id, pause.seq, changed); err != nil {
-			err = fmt.Errorf("%w: the caller is not reading its responses", err)
+		} else {
+			err = r.awaitCredit(l, changed)
 		}
 		if err != nil {
-			return false, err
+			return 0, false, err
 		}
 		r.mu.Lock()
 	}
 	defer r.mu.Unlock()
 	switch {
 	case r.ended:
-		return false, errStreamEnded
+		return 0, false, errStreamEnded
 	case r.stopped && !r.endless:
-		return false, errReaderGone
+		return 0, false, errReaderGone
 	case r.stopped:
-		return false, nil // an error would make Consume run the request again
+		return 0, false, nil // an error would make Consume run the request again
 	case e.Step == wire.Last && r.seq > 0 && e.Payload == nil:
 		e.Step = wire.Done
+	case e.Step == wire.More:
+		if r.run == 0 {
+			r.run = r.endpoint.runs.Add(1)
+		}
+		spent = min(cost(e), r.credit)
+		r.credit -= spent
+		e.Blocked = r.credit == 0
 	}
-	e.Seq, r.sending = r.seq, true
-	return true, nil
+	e.Answer, e.Seq, e.Run, e.Attempt, e.Shared, e.Endless = r.ask, r.seq, r.run, r.attempt, r.shared, r.endless
+	r.sending = true
+	return spent, true, nil
 }
 
-func (r *Responder) add(l wait.Limit, e *wire.Envelope, c outbox.Callback) (*outbox.Batch, error) {
-	e.Answer, e.Shared, e.Endless = r.ask, r.shared, r.endless
-	// The node by which the request came is one that the caller can reach.
-	return r.endpoint.Outbox.Add(l, outbox.Dest{Kind: wire.Replies, Instance: r.to.Token, Via: r.to.Via}, e, c)
-}
-
-// awaitCredit sends a Pause, and waits a while for its answer.
-func (r *Responder) awaitCredit(l wait.Limit, id, seq uint64, changed <-chan struct{}) error {
-	ep := r.endpoint
-	ep.pauses.Store(id, r)
-	defer ep.pauses.Delete(id)
-	if _, err := r.add(l, &wire.Envelope{Step: wire.Pause, Ask: id, Seq: seq}, outbox.Callback{}); err != nil {
-		return err
-	}
-	ctx, cancel := l.Within(repeatPause)
+// awaitCredit waits a while for the reader to give more credit.
+func (r *Responder) awaitCredit(l wait.Limit, changed <-chan struct{}) error {
+	ctx, cancel := l.Within(checkReader)
 	defer cancel()
-	if wait.On(ctx).For(changed) == nil {
-		return nil
+	switch {
+	case wait.On(ctx).For(changed) == nil:
+	case r.readerIsGone():
+		r.resume(0)
+	case l.Err() != nil:
+		return fmt.Errorf("%w: the caller is not reading its responses", l.Err())
 	}
-	if ep.Roster.Gone(r.to.Token, r.to.Via) {
-		r.resume(id, 0)
-		return nil
-	}
-	return l.Err()
+	return nil
 }
 
-// resume takes the answer to a Pause. No credit means that the reader has gone.
-func (r *Responder) resume(pause uint64, credit int) {
+func (r *Responder) readerIsGone() bool { return r.endpoint.Roster.Gone(r.to.Token, r.to.Via) }
+
+// resume takes the reader's answer to a blocked response. No credit means that the
+// reader has gone.
+func (r *Responder) resume(credit int) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if r.pause.id == pause {
-		r.pause.id, r.credit, r.stopped = 0, credit, credit == 0
-		r.broadcast()
-	}
+	r.credit, r.stopped = credit, r.stopped || credit == 0
+	r.broadcast()
 }
 
 func (r *Responder) broadcast() {
@@ -149,9 +154,13 @@ func (r *Responder) broadcast() {
 // nobody waits for it any more, or nil.
 func (r *Responder) end(last *wire.Envelope) {
 	r.mu.Lock()
-	defer r.mu.Unlock()
 	r.ended = true
 	r.report(last)
+	run := r.run
+	r.mu.Unlock()
+	if run != 0 {
+		r.endpoint.blocked.remove(run)
+	}
 }
 
 // report passes the first response to a cached query on to the cache. The

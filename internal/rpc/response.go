@@ -34,22 +34,23 @@ type Response struct {
 	// Asked is not nil if the response is a request too.
 	Asked    *Responder
 	CacheHit bool
+	// Attempt is that of the request's run which made the response, or 0 for the first.
+	Attempt int
 
-	step  wire.Step
-	cost  int32
-	peer  int32  // the index of its responder in the collector
-	pause uint64 // of a Pause: the ID to answer
+	step    wire.Step
+	cost    int32
+	peer    int32 // the index of its responder in the collector
+	run     uint64
+	blocked bool
 }
 
 func newResponse(from *delivery.Origin, e *wire.Envelope) Response {
 	r := Response{
 		From: from, Payload: wire.Copy(e.Payload), Time: e.Time, Header: e.Header,
-		ContentType: e.ContentType, MessageID: e.ID, CacheHit: e.CacheHit, step: e.Step, cost: int32(cost(e)),
+		ContentType: e.ContentType, MessageID: e.ID, CacheHit: e.CacheHit, Attempt: e.Attempt,
+		step: e.Step, cost: int32(cost(e)), run: e.Run, blocked: e.Blocked,
 	}
-	switch e.Step {
-	case wire.Pause:
-		r.cost, r.pause = 0, e.Ask
-	case wire.Failed:
+	if e.Step == wire.Failed {
 		r.Err = &Failure{e.Code, e.Text}
 	}
 	return r

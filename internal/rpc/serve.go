@@ -57,6 +57,9 @@ func (ep *Endpoint) work(endless bool, start starter) delivery.Work {
 			Responder: Responder{endpoint: ep, to: d.From, ask: d.Ask, shared: d.Shared, endless: endless, credit: maxCredit},
 			job:       d.Job, ctx: requestContext{parent: d.Job.Context(), deadline: d.Deadline}, expires: d.Deadline,
 		}
+		if d.Attempt > 1 {
+			in.attempt = d.Attempt
+		}
 		if d.CacheKey != "" {
 			ep.query(d, in, unlessExpired)
 		} else {
@@ -82,14 +85,14 @@ func (in *incoming) returned(payload []byte, err error) {
 // respond settles a request with its last response. If that cannot be sent, the
 // caller gets the reason in its place.
 func (in *incoming) respond(e *wire.Envelope) {
-	in.job.Respond(func(listener outbox.Listener) bool {
+	in.job.Respond(func(c outbox.Callback) bool {
 		ep, now := in.endpoint, time.Now()
 		e.Time = now.UnixNano()
 		if in.expires != 0 && e.Time >= in.expires {
 			in.end(e) // the caller has its own error by now
 			return false
 		}
-		l, c := ep.Timeout.Limit(in.job.Context(), now), outbox.Callback{Listener: listener}
+		l := ep.Timeout.Limit(in.job.Context(), now)
 		batch, err := in.Send(l, e, c)
 		if err != nil && e.Step != wire.Done {
 			failure := ep.failed(fmt.Errorf("response: %w", err))

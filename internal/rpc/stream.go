@@ -1,8 +1,10 @@
 package rpc
 
 import (
+	"bytes"
 	"context"
 	"fmt"
+	"maps"
 	"sync"
 	"time"
 
@@ -32,11 +34,20 @@ type Stream struct {
 	id   uint64 // the correlation ID
 	open bool
 	collector
+	sent    sent
 	forward func() // set by Read, and called in place of a wakeup
 }
 
+// sent is what it takes to send a call again.
+type sent struct {
+	envelope         wire.Envelope
+	dest             outbox.Dest
+	sequence, number uint64 // 0 until it is queued
+}
+
 // Call sends a request that expires at the limit's deadline. It fails with
-// outbox.ErrNoResponders if nobody would answer. The caller must close the stream.
+// outbox.ErrNoResponders if nobody would answer. The caller must close the stream,
+// and not change the request's payload or header before that.
 func (ep *Endpoint) Call(l wait.Limit, req *Request) (*Stream, error) {
 	req.Deadline = wire.Nanos(l.Deadline)
 	st, _, err := ep.send(l, req, l.Deadline)
@@ -73,7 +84,13 @@ func (ep *Endpoint) send(l wait.Limit, req *Request, deadline time.Time) (st *St
 		req.ContentType = req.To.ContentType
 		batch, err = req.Answers.Send(l, &req.Envelope, c)
 	default:
-		batch, err = ep.Outbox.Add(l, dest, &req.Envelope, c)
+		var t outbox.Ticket
+		if t, err = ep.Outbox.Add(l, dest, &req.Envelope, c); err == nil && !deadline.IsZero() {
+			st.mu.Lock()
+			st.sent = sent{req.Envelope, dest, t.Sequence, t.Number}
+			st.mu.Unlock()
+		}
+		batch = t.Batch
 	}
 	if err != nil {
 		st.Close()
@@ -88,7 +105,7 @@ func (c *collector) expect(v *roster.View, req *Request) (dest outbox.Dest, err 
 	if r := req.Answers; r != nil {
 		switch c.done = r.endpoint == nil; { // a response to an event goes nowhere
 		case !c.done:
-			c.peers = append(c.peers, peer{name: r.to.Name, id: r.to.ID, token: r.to.Token, endless: true})
+			c.peers = append(c.peers, peer{name: r.to.Name, id: r.to.ID, token: r.to.Token, endless: true, conversing: true})
 		case !c.openEnded():
 			return dest, outbox.ErrNoResponders
 		}
@@ -110,7 +127,7 @@ func (c *collector) expect(v *roster.View, req *Request) (dest outbox.Dest, err 
 		switch first := consumer.Members[0]; {
 		case to.Service != "" && to.Service != first.Name:
 		case consumer.Shared:
-			c.peers = append(c.peers, peer{name: first.Name, shared: true, endless: consumer.Endless})
+			c.peers = append(c.peers, peer{name: first.Name, shared: true, endless: consumer.Endless, breaks: consumer.Breaks})
 		default:
 			c.peers = append(c.peers, peer{name: first.Name, id: first.ID, token: first.Token, endless: consumer.Endless})
 		}
@@ -136,17 +153,35 @@ func (ep *Endpoint) deliver(from *delivery.Origin, e *wire.Envelope) {
 	if st := ep.streams.lock(e.Answer); st != nil {
 		st.add(&r, e)
 		st.unlockAndWake()
-	} else if e.Step == wire.Pause {
-		ep.grant(grant{responder: from.Token, pause: e.Ask, stop: true})
+	} else if e.Blocked {
+		ep.grant(grant{responder: from.Token, run: e.Run})
 	}
 }
 
 func (ep *Endpoint) grant(g grant) {
-	e := wire.Envelope{Answer: g.pause, Step: wire.Resume, Seq: uint64(g.credit)}
-	if g.stop {
+	e := wire.Envelope{Answer: g.run, Step: wire.Credit, Seq: uint64(g.credit)}
+	if g.credit == 0 {
 		e.Step = wire.Stop
 	}
-	ep.Outbox.Notify(g.responder, &e)
+	ep.Outbox.Notify(wire.Replies, g.responder, &e)
+}
+
+// check applies the passing of time, and reports whether the stream has been
+// waiting for a responder.
+func (st *Stream) check(view *roster.View, now time.Time) (waiting bool) {
+	var again sent
+	st.mu.Lock()
+	waiting = st.open && st.collector.check(view, now, st.endpoint.Timeout.Duration)
+	if st.resend && !st.done && st.sent.sequence != 0 {
+		st.resend, again = false, st.sent
+		again.envelope.Payload, again.envelope.Header = bytes.Clone(again.envelope.Payload), maps.Clone(again.envelope.Header)
+	}
+	st.unlockAndWake()
+	// A replica of the last release would run the request twice.
+	if again.sequence != 0 && !view.Outdated(&roster.Audience{ContentType: again.dest.ContentType}) {
+		st.endpoint.Outbox.Resend(again.dest, again.sequence, again.number, &again.envelope)
+	}
+	return waiting
 }
 
 // unlockAndWake is unlock, and wakes the reader if there is something for it.
@@ -215,7 +250,7 @@ func (st *Stream) First(ctx context.Context, best *Response) error {
 func (st *Stream) Close() {
 	st.mu.Lock()
 	st.discard()
-	st.open, st.forward = false, nil
+	st.open, st.forward, st.sent = false, nil, sent{}
 	st.unlock()
 	st.endpoint.streams.release(st)
 }

@@ -121,9 +121,7 @@ func (ep *Endpoint) sweep(ctx context.Context) {
 		}
 		view, now, waiting := ep.Roster.View(), time.Now(), false
 		for _, st := range all {
-			st.mu.Lock()
-			waiting = st.open && st.check(view, now, ep.Timeout.Duration) || waiting
-			st.unlockAndWake()
+			waiting = st.check(view, now) || waiting
 		}
 		if waiting {
 			ep.Roster.PollSoon()

@@ -16,8 +16,9 @@ import (
 const (
 	// Magic starts every bundle. Its first byte occurs in no UTF-8 text.
 	Magic = "\xc0LNY"
-	// Version is the format that this package reads and writes.
-	Version = 1
+	// Version is the latest format that this package reads. It writes each bundle in
+	// the earliest version that can express it.
+	Version = 2
 	// Headroom is what a publisher leaves free below nsqd's size limit, so that
 	// its message still fits when the header grows for a retry or a dead letter.
 	Headroom = 256
@@ -48,6 +49,8 @@ const (
 	Replies              // responses and their flow control, as Envelopes
 	Roster               // one Note
 	Cache                // any number of Entries, then one Frame
+	Window               // Controls that acknowledge bundles
+	Ledger               // Envelopes, each with a Control for the other replicas as its payload
 )
 
 // A Scope says whom the sender addressed.
@@ -68,6 +71,8 @@ type Header struct {
 	Name, ID    string
 	ContentType string
 	Due         int64 // not to be handled before this Unix time in nanoseconds
+	Doubtful    bool  // another copy of the records may exist
+	Optional
 
 	// A receiver sets the rest when it publishes records again.
 
@@ -82,6 +87,7 @@ type Header struct {
 const (
 	headerRequeued = 1 << iota
 	headerIsolated
+	headerDoubtful
 )
 
 // A Bundle is a decoded NSQ message. Its records point into that message.
@@ -93,10 +99,14 @@ type Bundle struct {
 // Begin starts a bundle in buf, which it overwrites. Append records to the
 // result, then [Seal] it.
 func (h *Header) Begin(buf []byte) []byte {
-	b := append(append(buf[:0], Magic...), Version, 0, 0, 0, 0)
+	version, fields := byte(1), h.append(make([]byte, 0, 48))
+	if len(fields) > 0 || h.Kind > Cache {
+		version = 2
+	}
+	b := append(append(buf[:0], Magic...), version, 0, 0, 0, 0)
 	b = appendInt(b, int(h.Kind))
 	b = appendInt(b, int(h.Scope))
-	b = binary.AppendUvarint(b, bit(h.Requeued, headerRequeued)|bit(h.Isolated, headerIsolated))
+	b = binary.AppendUvarint(b, bit(h.Requeued, headerRequeued)|bit(h.Isolated, headerIsolated)|bit(h.Doubtful, headerDoubtful))
 	b = appendFixed(b, h.Token)
 	b = appendString(b, h.Name)
 	b = appendString(b, h.ID)
@@ -105,7 +115,10 @@ func (h *Header) Begin(buf []byte) []byte {
 	b = appendInt(b, h.Hops)
 	b = appendInt(b, h.Attempts)
 	b = appendInt(b, h.Failures)
-	return appendString(b, h.Reason)
+	if b = appendString(b, h.Reason); version > 1 {
+		b = appendBytes(b, fields)
+	}
+	return b
 }
 
 // Seal pads a finished bundle, writes its checksum and returns it.
@@ -150,10 +163,13 @@ func Decode(body []byte) (Bundle, error) {
 	r := reader{rest: body[headerAt:]}
 	b.Kind, b.Scope = Kind(r.int()), Scope(r.int())
 	flags := r.uvarint()
-	b.Requeued, b.Isolated = flags&headerRequeued != 0, flags&headerIsolated != 0
+	b.Requeued, b.Isolated, b.Doubtful = flags&headerRequeued != 0, flags&headerIsolated != 0, flags&headerDoubtful != 0
 	b.Token, b.Name, b.ID, b.ContentType = r.fixed(), r.string(), r.string(), r.string()
 	b.Due = int64(r.uvarint())
 	b.Hops, b.Attempts, b.Failures, b.Reason = r.int(), r.int(), r.int(), r.string()
+	if body[len(Magic)] > 1 {
+		b.decode(&r)
+	}
 
 	count := 0
 	for ahead := r; len(ahead.rest) > 0; {
@@ -167,7 +183,7 @@ func Decode(body []byte) (Bundle, error) {
 			b.Records = append(b.Records, record)
 		}
 	}
-	if r.bad {
+	if r.bad || !b.cover(count) {
 		return Bundle{}, errField
 	}
 	return b, nil

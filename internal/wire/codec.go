@@ -49,7 +49,8 @@ func (r *reader) fixed() uint64 {
 
 func (r *reader) int() int       { return int(min(r.uvarint(), math.MaxInt32)) }
 func (r *reader) nanos() int64   { return int64(r.fixed()) }
-func (r *reader) string() string { return string(r.take(r.uvarint())) }
+func (r *reader) bytes() []byte  { return r.take(r.uvarint()) }
+func (r *reader) string() string { return string(r.bytes()) }
 
 // count reads the length of a list whose items take at least size bytes each.
 func (r *reader) count(size int) int {
@@ -66,6 +67,7 @@ func appendNanos(b []byte, v int64) []byte  { return appendFixed(b, uint64(v)) }
 func appendInt(b []byte, v int) []byte      { return binary.AppendUvarint(b, uint64(v)) }
 
 func appendString(b []byte, s string) []byte { return append(appendInt(b, len(s)), s...) }
+func appendBytes(b, value []byte) []byte     { return append(appendInt(b, len(value)), value...) }
 
 // beginRecord leaves room for the length that endRecord fills in.
 func beginRecord(b []byte) ([]byte, int) { return append(b, 0, 0, 0, 0), len(b) + 4 }

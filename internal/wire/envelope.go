@@ -23,7 +23,10 @@ type Envelope struct {
 	// A reply. One that also has Ask carries on a conversation.
 
 	Answer      uint64 // the Ask that this answers
-	Seq         uint64 // position among one responder's replies, from 0
+	Seq         uint64 // position among the replies of one run, from 0
+	Run         uint64 // names one run of a handler within its instance; 0 if this reply is its only one
+	Attempt     int    // of the request, unless it is the first
+	Blocked     bool   // the responder has used its credit, and waits for Credit or Stop
 	Step        Step
 	Shared      bool   // the responder stands for its whole service (unicast)
 	Endless     bool   // the responder never says that it has finished (Consume)
@@ -35,17 +38,16 @@ type Envelope struct {
 // A Step is what a reply does to its stream.
 type Step uint8
 
-// The steps. Pause, Resume, Stop and Busy are flow control.
+// The steps. Version 1 used 4 to 7 for flow control, and a receiver ignores them.
 const (
 	More   Step = iota // a response, and more may follow
 	Last               // a response, and the responder has finished
 	Done               // no response: the responder has finished
 	Failed             // the responder has failed
-	Pause              // the responder has used its credit, and waits for an answer to Ask
-	Resume             // to a Pause: here is new credit
-	Stop               // to a Pause: nobody reads any more
-	Busy               // not part of a stream: hold back direct messages of ContentType for a moment
-	Lost               // whatever its Seq: the responder has given up the request
+
+	Lost   Step = 8  // whatever its Seq: the responder has given up the request
+	Credit Step = 9  // to the blocked run that Answer names: Seq is its new credit
+	Stop   Step = 10 // to the same: nobody reads any more
 )
 
 // The flags that every event or call needs come first, so that they fit in
@@ -64,15 +66,23 @@ const (
 	isCacheHit
 	hasContentType
 	hasError
+	isBlocked
+	hasOptional
+)
+
+const (
+	tagRun = 1 + iota
+	tagAttempt
 )
 
 // Append adds the envelope to a bundle as one record.
 func (e *Envelope) Append(b []byte) []byte {
 	flags := bit(e.ID != "", hasID) | bit(e.Time != 0, hasTime) | bit(e.Ask != 0, hasAsk) |
-		bit(e.Deadline != 0, hasDeadline) | bit(e.Answer != 0 || e.Step == Busy, hasAnswer) | bit(e.Shared, isShared) |
+		bit(e.Deadline != 0, hasDeadline) | bit(e.Answer != 0, hasAnswer) | bit(e.Shared, isShared) |
 		bit(e.Endless, isEndless) | bit(len(e.Header) > 0, hasHeader) | bit(e.NotBefore != 0, hasNotBefore) |
 		bit(e.CacheKey != "", hasCacheKey) | bit(e.CacheHit, isCacheHit) |
-		bit(e.ContentType != "", hasContentType) | bit(e.Code != "" || e.Text != "", hasError)
+		bit(e.ContentType != "", hasContentType) | bit(e.Code != "" || e.Text != "", hasError) |
+		bit(e.Blocked, isBlocked) | bit(e.Run != 0 || e.Attempt != 0, hasOptional)
 
 	b, start := beginRecord(b)
 	b = binary.AppendUvarint(b, flags)
@@ -106,6 +116,9 @@ func (e *Envelope) Append(b []byte) []byte {
 	if flags&hasError != 0 {
 		b = appendString(appendString(b, e.Code), e.Text)
 	}
+	if flags&hasOptional != 0 {
+		b = appendBytes(b, appendNumberField(appendNumberField(make([]byte, 0, 24), tagRun, e.Run), tagAttempt, uint64(e.Attempt)))
+	}
 	return endRecord(append(b, e.Payload...), start)
 }
 
@@ -121,7 +134,7 @@ func appendHeader(b []byte, header map[string]string) []byte {
 func (e *Envelope) Decode(record []byte) error {
 	r := reader{rest: record}
 	flags := r.uvarint()
-	*e = Envelope{Shared: flags&isShared != 0, Endless: flags&isEndless != 0, CacheHit: flags&isCacheHit != 0}
+	*e = Envelope{Shared: flags&isShared != 0, Endless: flags&isEndless != 0, CacheHit: flags&isCacheHit != 0, Blocked: flags&isBlocked != 0}
 	if flags&hasID != 0 {
 		e.ID = r.string()
 	}
@@ -156,8 +169,22 @@ func (e *Envelope) Decode(record []byte) error {
 	if flags&hasError != 0 {
 		e.Code, e.Text = r.string(), r.string()
 	}
+	if flags&hasOptional != 0 {
+		e.decodeOptional(&r)
+	}
 	e.Payload = r.rest
 	return r.err()
+}
+
+func (e *Envelope) decodeOptional(r *reader) {
+	for tag, value := range r.fields() {
+		switch tag {
+		case tagRun:
+			e.Run = value.uvarint()
+		case tagAttempt:
+			e.Attempt = value.int()
+		}
+	}
 }
 
 // Record returns the envelope in the form that Decode reads.

@@ -6,6 +6,7 @@ import "encoding/binary"
 // and ID are in the bundle's header.
 type Profile struct {
 	Born      int64  // Unix nanoseconds: of two with one ID, the later counts
+	Format    int    // the latest Version of the wire format that it reads; 0 means 1
 	Version   uint64 // rises with every change to what follows
 	Subs      []Sub
 	Announces []string
@@ -28,6 +29,7 @@ type Note struct {
 	Answers uint64 // the Seq of the note that this one answers, or 0
 	Clock   int64  // the sender's time, in Unix nanoseconds
 	Nodes   int    // how many nsqd the sender knows of
+	Breaks  uint64 // how often the sender has lost a connection to one of them
 	Ask     bool   // every receiver is to answer
 	Ready   bool   // all the sender's subscriptions are live on this nsqd
 	Alarm   bool   // the sender saw somebody vanish
@@ -47,6 +49,11 @@ const (
 	subEndless
 )
 
+const (
+	tagFormat = 1 + iota
+	tagBreaks
+)
+
 // Append adds the note to a bundle as one record.
 func (n *Note) Append(b []byte) []byte {
 	b, start := beginRecord(b)
@@ -62,7 +69,12 @@ func (n *Note) Append(b []byte) []byte {
 	for _, contentType := range n.Announces {
 		b = appendString(b, contentType)
 	}
-	return endRecord(appendInt(b, n.Nodes), start)
+	b = appendInt(b, n.Nodes)
+	// A reader of version 1 stops here, so notes need no later version.
+	if fields := appendNumberField(appendNumberField(nil, tagFormat, uint64(n.Format)), tagBreaks, n.Breaks); len(fields) > 0 {
+		b = appendBytes(b, fields)
+	}
+	return endRecord(b, start)
 }
 
 // Decode fills n from a record.
@@ -80,6 +92,16 @@ func (n *Note) Decode(record []byte) error {
 	for range r.count(1) {
 		n.Announces = append(n.Announces, r.string())
 	}
-	n.Nodes = r.int()
+	if n.Nodes = r.int(); len(r.rest) == 0 {
+		return r.err()
+	}
+	for tag, value := range r.fields() {
+		switch tag {
+		case tagFormat:
+			n.Format = value.int()
+		case tagBreaks:
+			n.Breaks = value.uvarint()
+		}
+	}
 	return r.err()
 }

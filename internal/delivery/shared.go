@@ -1,0 +1,102 @@
+package delivery
+
+import (
+	"encoding/binary"
+	"time"
+
+	"github.com/colonymq/colony/internal/numbers"
+	"github.com/colonymq/colony/internal/wire"
+)
+
+// The functions here take the bundles of a channel that the service's replicas
+// share. The ledger decides which of their envelopes this replica may run.
+
+// receiveShared takes a bundle that has at least one record.
+func (sub *Subscription) receiveShared(b *bundle) {
+	m := b.message
+	if b.Numbers.Sequence == 0 {
+		// nsqd's IDs can repeat between nodes, so the time is part of the name.
+		b.Numbers = numbers.Derive(binary.LittleEndian.AppendUint64(m.ID[:len(m.ID):len(m.ID)], uint64(m.Timestamp)), len(b.Records))
+	}
+	redelivered := m.Attempts > 1
+	b.Doubtful = b.Doubtful || redelivered
+	switch {
+	case b.Checkpoint != 0 && !redelivered:
+		sub.receiveCheckpoint(b)
+	case b.Due > b.arrived.UnixNano():
+		sub.admit(b)
+	case !b.Doubtful && sub.engine.Ledger.Take(b.Numbers):
+		b.tracked = true
+		sub.admit(b)
+	default:
+		b.Doubtful = true
+		sub.queue.park(b)
+		sub.engine.Ledger.Claim((*claimant)(b), b.Numbers)
+	}
+}
+
+// A claimant is a doubtful bundle. It stays in flight while it has a claim, so that
+// it still runs if the replica with the other copy dies.
+type claimant bundle
+
+// Waiting implements ledger.Claimant.
+func (c *claimant) Waiting() { c.sub.queue.stepAside((*bundle)(c)) }
+
+// Won implements ledger.Claimant.
+func (c *claimant) Won(won numbers.Set) {
+	b := (*bundle)(c)
+	b.narrow(won)
+	b.tracked = true
+	// No live replica accounts for the delivery before this one. Listing dead letters
+	// requeues them, so there that means nothing.
+	if crashed := len(won) > 0 && b.message.Attempts > 1 && b.Reason == "" && !b.oversize; !crashed {
+		c.run()
+		return
+	}
+	b.Crashes++
+	if h, sub := b.history(), b.sub; sub.isPoison(h) || sub.mustIsolate(h) || sub.engine.leaving() {
+		c.run() // it will be published again in any case
+		return
+	}
+	// nsqd's own count also rises with requeues and restarts, so the bundle must carry
+	// the crash before it runs, in case it causes another.
+	next := wire.Bundle{Header: b.nextHeader(), Records: b.Records}
+	b.sub.engine.Outbox.Republish(b.sub.engine.Timeout, b.sub.privateDest(&next.Header), next.Encode(), time.Time{}, c)
+}
+
+// Published implements outbox.Listener, for the copy that counts a crash.
+func (c *claimant) Published(_ uint64, err error) {
+	if err != nil {
+		c.run()
+		return
+	}
+	c.sub.engine.Ledger.Release(c.Numbers)
+	c.message.Finish()
+	c.sub.queue.unpark((*bundle)(c))
+}
+
+func (c *claimant) run() {
+	b := (*bundle)(c)
+	b.sub.queue.unpark(b)
+	b.sub.admit(b)
+}
+
+// withdraw ends the claim of a parked bundle, and reports whether it had one. If so,
+// the bundle is left with the envelopes that no replica has finished.
+func (sub *Subscription) withdraw(b *bundle) bool {
+	unfinished, ok := sub.engine.Ledger.Withdraw((*claimant)(b))
+	if ok {
+		b.narrow(unfinished)
+		sub.queue.unpark(b)
+	}
+	return ok
+}
+
+// handBackClaims returns to the service what still waits for another replica.
+func (sub *Subscription) handBackClaims() {
+	for _, b := range sub.queue.listParked() {
+		if sub.withdraw(b) {
+			sub.admit(b) // the queue has stopped, and so hands it back
+		}
+	}
+}
