@@ -1,6 +1,7 @@
 package delivery
 
 import (
+	"context"
 	"runtime"
 	"sync/atomic"
 	"testing"
@@ -26,7 +27,7 @@ func fill(n, workers int, work func(*Job)) (q *queue, handedBack *atomic.Int64) 
 			jobs[0].bundle.complete(len(jobs), true)
 		},
 	})
-	q.put(&bundle{sub: &Subscription{queue: q}, Bundle: wire.Bundle{Records: make([][]byte, n)}})
+	q.put(&bundle{sub: &Subscription{queue: q, ctx: context.Background()}, Bundle: wire.Bundle{Records: make([][]byte, n)}})
 	return q, handedBack
 }
 
