@@ -176,35 +176,30 @@ func TestHandleMessageOrdersResponsesAndDropsRepeats(t *testing.T) {
 	assert.Equal(t, numbers(4), payloads(responses.final(t)))
 }
 
-func TestAGapThatStaysEndsTheStream(t *testing.T) {
-	responses, deliver := intercept(t)
-
-	deliver(0, wire.More)
-	deliver(2, wire.Last)
-
-	got := responses.final(t)
-	require.Equal(t, []string{"0", ""}, payloads(got))
-	assert.ErrorIs(t, got[1].Err, colony.ErrResponderLost)
-	assert.ErrorContains(t, got[1].Err, "never arrived")
-}
-
-func TestSilenceAfterABrokenConnectionEndsAStream(t *testing.T) {
+func TestAStreamGoesOnAfterItsCallersConnectionsBreak(t *testing.T) {
 	c := newCluster(t)
 	link := testbed.NewLink(t)
 	worker, boss := c.Service("worker"), c.Service("boss", func(c *colony.Config) { c.Dial = link.Dial })
-	gate, _ := newGate(t)
+	gate, open := newGate(t)
+	sent := make(chan struct{})
 	handle(t, worker, "rows", func(ctx context.Context, m colony.Message) ([]byte, error) {
-		assert.NoError(t, worker.Publish(ctx, worker.NewResponse(m, "row", nil)))
-		return after(gate, echo)(ctx, m) // as if the rest had been lost
+		assert.NoError(t, worker.Publish(ctx, worker.NewResponse(m, "row", []byte("0"))))
+		_, _ = after(gate, echo)(ctx, m) // it never fails
+		assert.NoError(t, worker.Publish(ctx, worker.NewResponse(m, "row", []byte("1"))))
+		close(sent)
+		return []byte("2"), nil
 	})
 
-	var errs []error
-	for _, err := range boss.Gather(within(t, patience), message("rows", "")) {
-		if errs = append(errs, err); err == nil {
-			link.Cut()
+	var got []colony.Message
+	for m, err := range boss.Gather(within(t, patience), message("rows", "")) {
+		require.NoError(t, err)
+		if got = append(got, m); len(got) == 1 {
+			link.Freeze()
+			open()
+			receive(t, sent)
+			link.Cut() // the second row is lost with the socket
 			link.Heal()
 		}
 	}
-	require.Len(t, errs, 2)
-	assert.ErrorIs(t, errs[1], colony.ErrResponderLost)
+	assert.Equal(t, numbers(3), payloads(got))
 }

@@ -159,7 +159,7 @@ func TestABundleOfALaterVersionIsKept(t *testing.T) {
 	app := w.open("app")
 	runs := app.handle("job", nil, colony.Retry(1, 0))
 	later := bundle("later")
-	later[len(wire.Magic)]++
+	later[len(wire.Magic)] = wire.Version + 1
 	testbed.Pub(t, w.nsqd()[0], "job", later)
 	testbed.Pub(t, w.nsqd()[0], "job", bundle("now"))
 

@@ -14,6 +14,7 @@ import (
 
 	"github.com/colonymq/colony"
 	"github.com/colonymq/colony/internal/testbed"
+	"github.com/colonymq/colony/internal/window"
 )
 
 const (
@@ -35,10 +36,15 @@ func assertBounded(t *testing.T, before int) {
 }
 
 func TestAStalledConsumerHoldsLittleAndLosesNothing(t *testing.T) {
-	each(t, map[string]func(colony.Message, *instance) colony.Message{
-		"unicast": func(m colony.Message, _ *instance) colony.Message { return m },
-		"direct":  direct,
-	}, func(t *testing.T, address func(colony.Message, *instance) colony.Message) {
+	type load struct {
+		cast
+		chunks, held int // held is what the instance may keep for itself
+	}
+	each(t, map[string]load{
+		"unicast":   {chunks: chunks},
+		"multicast": {multicast, 2 * chunks, window.MaxHeld},
+		"direct":    {cast{direct: true}, 2 * chunks, window.MaxHeld},
+	}, func(t *testing.T, c load) {
 		inOwnProcess(t, func() {
 			w := newWorld(t, 1)
 			app, sender := w.open("app"), w.open("sender")
@@ -50,7 +56,7 @@ func TestAStalledConsumerHoldsLittleAndLosesNothing(t *testing.T) {
 					return nil, nil
 				}
 				return stalled(ctx, m)
-			}, colony.Concurrency(4)))
+			}, c.with(colony.Concurrency(4))...))
 			// A fast start makes the subscription ask for a lot.
 			const warmUp = 200
 			for _, m := range numbered("job", warmUp) {
@@ -58,8 +64,8 @@ func TestAStalledConsumerHoldsLittleAndLosesNothing(t *testing.T) {
 			}
 
 			before, accepted := heap(), int64(warmUp)
-			m := address(colony.Message{ContentType: "job", Payload: make([]byte, chunkSize)}, app)
-			for range chunks {
+			m := c.to(app, colony.Message{ContentType: "job", Payload: make([]byte, chunkSize)})[0]
+			for range c.chunks {
 				if err := sender.Publish(within(t, slack), m); err != nil {
 					require.ErrorIs(t, err, context.DeadlineExceeded) // a sender may be made to wait
 					break
@@ -67,7 +73,7 @@ func TestAStalledConsumerHoldsLittleAndLosesNothing(t *testing.T) {
 				accepted++
 			}
 			require.Greater(t, accepted, int64(warmUp))
-			assertBounded(t, before)
+			assertBounded(t, before+c.held)
 			resume()
 			eventually(t, func(t *assert.CollectT) { assert.GreaterOrEqual(t, handled.Load(), accepted) })
 		})
