@@ -17,8 +17,8 @@ var (
 	// ErrNoResponders means that no live instance would get the message. It was
 	// not published, so nothing ran.
 	ErrNoResponders = outbox.ErrNoResponders
-	// ErrResponderLost means that a responder died or left, or that some of its
-	// responses were lost. It may have done the work.
+	// ErrResponderLost means that a responder died, left or stopped handling the
+	// content type. It may have done the work.
 	ErrResponderLost = rpc.ErrResponderLost
 	// ErrTooLarge means that a message or response exceeds nsqd's
 	// --max-msg-size, or that a value cannot fit in the cache.

@@ -29,10 +29,10 @@ type Option func(*options)
 
 type options = delivery.Options
 
-// Broadcast gives each message to every live replica, instead of one. Nothing is
-// kept for a replica that is down, except that a topic without any subscriber
-// keeps its messages for the next. If a replica falls so far behind that nsqd
-// drops messages, that is logged and counted.
+// Broadcast gives each message to every live replica, once, instead of to one of
+// them. If a replica falls far behind, senders wait for it. What it cannot finish
+// by Shutdown becomes a dead letter. Nothing is kept for a replica that is down,
+// except that a topic without any subscriber keeps its messages for the next.
 func Broadcast() Option { return func(o *options) { o.Broadcast = true } }
 
 // Concurrency sets how many messages Handle runs at once. The default is 64.
@@ -70,8 +70,8 @@ func newOptions(opts []Option) (options, error) {
 // anywhere, reaches it.
 //
 // From the first Handle on, the service gets every message at one of its
-// replicas, at least once, even those published while it is down; without
-// faults, exactly once. [Broadcast] changes that.
+// replicas, at least once, even those published while it is down. Only a crash,
+// of a replica or an nsqd, repeats one. [Broadcast] changes that.
 //
 // For an event, ctx has no deadline. An error or panic retries that message
 // alone, for this service alone. A [Permanent] error or the last attempt makes

@@ -44,7 +44,7 @@ type Counter string
 const (
 	Retried      Counter = "retried"       // events scheduled for another attempt
 	DeadLettered Counter = "dead_lettered" // messages given up
-	Dropped      Counter = "dropped"       // NSQ messages, each perhaps a bundle, that a multicast handler missed
+	Dropped      Counter = "dropped"       // multicast and direct messages that did not reach their instance
 	CacheHits    Counter = "cache_hits"    // of Get, Fetch and cached queries
 	CacheMisses  Counter = "cache_misses"
 )

@@ -24,7 +24,8 @@ func (s *Service) Emit(m Message) error { return s.Publish(context.Background(),
 // A message for an instance that is not there fails with [ErrNoResponders].
 // Order is not promised between events, but is between responses.
 //
-// Publish waits while nsqd, or the reader of the responses, is behind.
+// Publish waits while nsqd, the reader of the responses, or an instance that gets its
+// own copy is far behind. If time runs out, the error names that instance.
 func (s *Service) Publish(ctx context.Context, ms ...Message) error {
 	for i := range ms {
 		if err := ms[i].check(); err != nil {

@@ -200,10 +200,11 @@ func (s *Service) HandleMessage(m *nsq.Message) error {
 // started. Running handlers, and messages that only this instance can handle,
 // get until ctx ends (or Config.Timeout, if that has no deadline); they can
 // still respond, publish, call and use the cache. The channels of Consume and
-// Request are closed.
+// Request are closed. Shutdown then waits until the live instances have all that
+// this one has sent them.
 //
 // If time runs out, the handlers' context is cancelled, their unicast messages
-// go to other replicas, and Shutdown returns ctx's error within 250 ms. After
+// go to other replicas, the other events become dead letters, and Shutdown returns ctx's error within 250 ms. After
 // it, methods return [ErrClosed]. A second Shutdown waits for the first.
 func (s *Service) Shutdown(ctx context.Context) error {
 	if s.invalid != nil {
