@@ -157,6 +157,7 @@ func (c *Cluster) node(a address, tcpPort int) *Node {
 	}
 	n := &Node{cluster: c, api: c.newAPI(a), tcpPort: tcpPort, lastSeen: time.Now(), newlyListed: !c.listedAt.IsZero()}
 	n.outage = outage{log: c.config.Logger, attrs: []any{"address", a.String()}, what: "nsqd"}
+	n.disk = outage{log: c.config.Logger, attrs: []any{"address", a.String()}, what: "the disk of an nsqd"}
 	n.ctx, n.forget = context.WithCancel(c.ctx)
 	c.nodes.Store(new(slices.Insert(slices.Clone(nodes), i, n)))
 	if c.ctx.Err() == nil {

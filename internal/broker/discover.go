@@ -24,6 +24,7 @@ type lookupd struct {
 // nodeInfo is an nsqd as its /info and nsqlookupd's /nodes describe it.
 type nodeInfo struct {
 	Host     string   `json:"broadcast_address"`
+	Hostname string   `json:"hostname"`
 	HTTPPort int      `json:"http_port"`
 	TCPPort  int      `json:"tcp_port"`
 	Topics   []string `json:"topics"`

@@ -34,6 +34,7 @@ type Node struct {
 	api      *api
 	tcpPort  int // from nsqlookupd; 0 if the node was named directly
 	outage   outage
+	disk     outage
 	refusals refusals
 	ctx      context.Context // ends when the node is forgotten
 	forget   context.CancelFunc
@@ -53,6 +54,8 @@ type Node struct {
 type limits struct {
 	tcp            string
 	started        time.Time // on our clock, to within a second
+	distinct       time.Time // see Node.UntilDistinct
+	run            Run
 	maxMessage     int
 	memoryQueue    int
 	maxDelay       time.Duration
@@ -183,6 +186,9 @@ func (n *Node) fetchLimits() (*limits, error) {
 	}
 	info, date, err := getDated[nodeInfo](n.ctx, n.api, "/info", nil)
 	l.started = time.Now().Add(-date.Sub(time.Unix(info.Started, 0)))
+	if l.run = runOf(info); date.Unix() <= info.Started {
+		l.distinct = time.Now().Add(time.Second)
+	}
 	l.tcp = net.JoinHostPort(n.api.host, strconv.Itoa(cmp.Or(n.tcpPort, info.TCPPort)))
 	return l, err
 }

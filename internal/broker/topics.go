@@ -14,6 +14,7 @@ import (
 type TopicStats struct {
 	Name     string         `json:"topic_name"`
 	Depth    int            `json:"depth"`
+	Paused   bool           `json:"paused"`
 	Channels []ChannelStats `json:"channels"`
 }
 
@@ -25,6 +26,7 @@ type ChannelStats struct {
 	Deferred int    `json:"deferred_count"`
 	Messages int    `json:"message_count"`
 	Clients  int    `json:"client_count"`
+	Paused   bool   `json:"paused"`
 }
 
 // Topics returns all topics of the node.
@@ -57,10 +59,16 @@ func (n *Node) Owners(ctx context.Context, topic string) (map[uint64]bool, error
 }
 
 func (n *Node) stats(ctx context.Context, topic, channel string) ([]TopicStats, error) {
-	stats, err := get[struct{ Topics []TopicStats }](ctx, n.api, "/stats", url.Values{
+	stats, err := get[struct {
+		Health string
+		Topics []TopicStats
+	}](ctx, n.api, "/stats", url.Values{
 		"format": {"json"}, "topic": {topic}, "channel": {channel},
 		"include_clients": {"false"}, "include_mem": {"false"},
 	})
+	if err == nil {
+		n.noteHealth(ctx, stats.Health)
+	}
 	return stats.Topics, n.wrapError(err)
 }
 

@@ -21,6 +21,7 @@ const (
 	mark      = ".colony-"
 	ephemeral = "#ephemeral"
 	standIn   = ".transient" // as long as "#ephemeral", so that it always fits
+	twinKind  = ".standby"
 	maxLength = 64
 
 	deadPrefix = "colony:dead-letters:"
@@ -57,6 +58,16 @@ func (s Space) Private(service, contentType string) string {
 	}
 	return s.derive("private", "", contentType, service)
 }
+
+// Twin returns the topic that holds the standby copies of a durable topic's messages.
+func Twin(topic string) string {
+	label, _, _ := strings.Cut(topic, mark)
+	hash := sha256.Sum256([]byte(topic))
+	return join(readable(label, maxLength-len(twinKind)-len(mark)-16)+twinKind, binary.BigEndian.Uint64(hash[:]), "")
+}
+
+// MayBeTwin reports whether a topic is named like a [Twin].
+func MayBeTwin(topic string) bool { return strings.Contains(topic, twinKind+mark) }
 
 // Roster returns the topic on which instances introduce themselves.
 func (s Space) Roster() string { return s.derive("roster", ephemeral) }

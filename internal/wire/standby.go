@@ -1,0 +1,54 @@
+package wire
+
+import "time"
+
+// An Original says where the bundle is of which a message is the standby copy.
+//
+// A copy is that bundle, then optional fields, then one byte with their length. So
+// both can be published from one buffer.
+type Original struct {
+	Node    uint64        // the nsqd that has it
+	Started int64         // when that nsqd had started, in Unix seconds
+	Delay   time.Duration // how long it was to defer the bundle
+}
+
+const (
+	tagNode = 1 + iota
+	tagStarted
+	tagDelay
+)
+
+// MaxOriginal is the most that [Original.Append] adds to a bundle.
+const MaxOriginal = 40
+
+// Append turns a sealed bundle into its copy.
+func (o Original) Append(bundle []byte) []byte {
+	b := appendNumberField(appendNumberField(bundle, tagNode, o.Node), tagStarted, uint64(o.Started))
+	b = appendNumberField(b, tagDelay, uint64(max(o.Delay, 0)))
+	return append(b, byte(len(b)-len(bundle)))
+}
+
+// DecodeCopy is the inverse of [Original.Append], and of encoding the bundle.
+func DecodeCopy(body []byte) (b Bundle, o Original, err error) {
+	last := len(body) - 1
+	if last < 0 || int(body[last]) > last {
+		return b, o, errField
+	}
+	end := last - int(body[last])
+	r := reader{rest: appendBytes(nil, body[end:last])}
+	for tag, value := range r.fields() {
+		switch tag {
+		case tagNode:
+			o.Node = value.uvarint()
+		case tagStarted:
+			o.Started = int64(value.uvarint())
+		case tagDelay:
+			o.Delay = time.Duration(value.uvarint())
+		}
+	}
+	if r.bad {
+		return b, o, errField
+	}
+	b, err = Decode(body[:end])
+	return b, o, err
+}
