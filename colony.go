@@ -25,6 +25,8 @@ import (
 	"log/slog"
 	"net"
 	"time"
+
+	"github.com/colonymq/colony/internal/standby"
 )
 
 // Config describes a service instance and how it reaches NSQ. Only Name is
@@ -47,6 +49,10 @@ type Config struct {
 
 	// Timeout limits whatever has no deadline of its own. The default is 30 s.
 	Timeout time.Duration
+	// Copies is the number of nsqd to which this instance writes each unicast event,
+	// retry and dead letter. The default is 2, so that they survive the loss of one,
+	// wherever the cluster has two or more. 1 trades that for speed.
+	Copies int
 	// CacheBytes bounds this replica's copy of the cache. The default is 64 MiB.
 	CacheBytes int64
 
@@ -72,7 +78,7 @@ type Config struct {
 //
 // Call [Service.Shutdown] when the instance is to stop.
 func Open(ctx context.Context, c Config) (*Service, error) {
-	s := start(c)
+	s := start(c, standby.WaitsOf(ctx))
 	if s.invalid != nil {
 		return nil, fmt.Errorf("colony: open: %w", s.invalid)
 	}
@@ -94,5 +100,5 @@ func Open(ctx context.Context, c Config) (*Service, error) {
 //
 // [Open] offers more settings.
 func NewService(name, id, nsqLookupd string) *Service {
-	return start(Config{Name: name, ID: id, Lookupd: []string{nsqLookupd}})
+	return start(Config{Name: name, ID: id, Lookupd: []string{nsqLookupd}}, standby.WaitsOf(context.Background()))
 }

@@ -45,6 +45,7 @@ const (
 	Retried      Counter = "retried"       // events scheduled for another attempt
 	DeadLettered Counter = "dead_lettered" // messages given up
 	Dropped      Counter = "dropped"       // multicast and direct messages that did not reach their instance
+	SingleCopy   Counter = "single_copy"   // events written to one nsqd where two were called for
 	CacheHits    Counter = "cache_hits"    // of Get, Fetch and cached queries
 	CacheMisses  Counter = "cache_misses"
 )

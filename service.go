@@ -17,8 +17,10 @@ import (
 	"github.com/colonymq/colony/internal/instance"
 	"github.com/colonymq/colony/internal/ledger"
 	"github.com/colonymq/colony/internal/names"
+	"github.com/colonymq/colony/internal/outbox"
 	"github.com/colonymq/colony/internal/replica"
 	"github.com/colonymq/colony/internal/rpc"
+	"github.com/colonymq/colony/internal/standby"
 	"github.com/colonymq/colony/internal/wait"
 	"github.com/colonymq/colony/internal/wire"
 )
@@ -39,6 +41,7 @@ type Service struct {
 
 	instance *instance.Instance // the connections, the roster, the outbox and the inbox
 	ledger   *ledger.Ledger     // what the replicas hold and have finished
+	standby  *standby.Standby   // disposes of standby copies
 	delivery *delivery.Engine   // the subscriptions
 	rpc      *rpc.Endpoint      // requests and responses
 	store    *replica.Store     // the cache
@@ -51,7 +54,7 @@ type Service struct {
 }
 
 // start wires the parts of a service together.
-func start(c Config) *Service {
+func start(c Config, waits standby.Waits) *Service {
 	self := instance.Identify(c.Namespace, c.Name, c.ID)
 	s := &Service{
 		Name: self.Name, ID: self.ID,
@@ -70,11 +73,17 @@ func start(c Config) *Service {
 		s.invalid = fmt.Errorf("Config.Timeout is negative (%v)", c.Timeout)
 	case c.CacheBytes < 0:
 		s.invalid = fmt.Errorf("Config.CacheBytes is negative (%d)", c.CacheBytes)
+	case c.Copies < 0 || c.Copies > 2:
+		s.invalid = fmt.Errorf("Config.Copies is %d; it must be 1, or 2, for which 0 stands", c.Copies)
 	default:
+		var copies *outbox.Copies
+		if c.Copies != 1 {
+			copies = &outbox.Copies{Logger: s.log, Single: s.counter(SingleCopy)}
+		}
 		s.instance, s.invalid = instance.New(self, broker.Config{
 			Lookupd: c.Lookupd, NSQD: c.NSQD, TLS: c.TLS, AuthSecret: c.AuthSecret, Dial: c.Dial,
 			Logger: s.log, ClientID: s.Name + "/" + s.ID,
-		})
+		}, copies)
 	}
 	if s.invalid != nil {
 		return s
@@ -87,8 +96,9 @@ func start(c Config) *Service {
 		MaxBytes: cmp.Or(c.CacheBytes, 64<<20), Timeout: &s.timeout, Logger: s.log,
 	})
 	s.ledger = ledger.New(ledger.Config{Self: self, Roster: in.Roster, Outbox: in.Outbox, MaxMessage: in.Cluster.MaxMessage})
+	s.standby = standby.New(standby.Config{Cluster: in.Cluster, Ledger: s.ledger, Waits: waits, Logger: s.log})
 	s.delivery = delivery.New(delivery.Config{
-		Self: self, Broker: in.Cluster, Roster: in.Roster, Outbox: in.Outbox, Window: in.Window, Ledger: s.ledger,
+		Self: self, Broker: in.Cluster, Roster: in.Roster, Outbox: in.Outbox, Window: in.Window, Ledger: s.ledger, Standby: s.standby,
 		Timeout: s.timeout.Duration, Logger: s.log,
 		Retried: s.counter(Retried), DeadLettered: s.counter(DeadLettered), Dropped: s.counter(Dropped),
 	})
@@ -250,6 +260,7 @@ func (s *Service) shutdown(ctx context.Context, l wait.Limit) error {
 	}
 	s.drained.Store(true)
 	s.store.Close(wait.On(ctx), wait.On(late))
+	s.standby.Close()
 	s.ledger.Close()
 	return cmp.Or(stillRunning(err), s.instance.Close(ctx, late))
 }

@@ -56,11 +56,13 @@ func newPublisher(c *conn, n *Node, limits *limits) *publisher {
 // A command is a publish that nsqd has yet to answer.
 type command struct {
 	topic   string
-	receipt *receipt // nil if nobody waits
+	receipt *Receipt // nil if nobody waits
 }
 
-// A receipt collects nsqd's answers to the messages of one Publish.
-type receipt struct {
+// A Receipt collects nsqd's answers to the messages of one Send.
+type Receipt struct {
+	node *Node
+	sent int
 	left atomic.Int32
 	err  error
 	done chan struct{}
@@ -70,21 +72,60 @@ type receipt struct {
 // how many, from the first on, were surely accepted. If the limit ends the
 // wait, the bodies must not be changed afterwards.
 func (n *Node) Publish(l wait.Limit, topic string, messages ...Message) (accepted int, err error) {
-	r := &receipt{done: make(chan struct{})}
+	r, flush := n.send(topic, messages)
+	if flush != nil {
+		flush.flush()
+	}
+	return r.Wait(l)
+}
+
+// Send is Publish without any waiting, not even for the socket.
+func (n *Node) Send(topic string, messages ...Message) *Receipt {
+	r, flush := n.send(topic, messages)
+	if flush != nil {
+		go flush.flush() // ends with the write, which closing the connection interrupts
+	}
+	return r
+}
+
+// send queues messages, and returns the publisher that the caller is to flush, or nil.
+func (n *Node) send(topic string, messages []Message) (r *Receipt, flush *publisher) {
+	r = &Receipt{node: n, sent: len(messages), done: make(chan struct{})}
 	r.left.Store(int32(len(messages)))
+	if len(messages) == 0 {
+		close(r.done)
+		return r, nil
+	}
 	p, mustFlush, err := n.enqueue(topic, messages, r)
-	if err == nil {
-		if mustFlush {
-			p.flush()
-		}
-		if err = l.For(r.done); err == nil {
-			err = r.err
-		}
+	if err != nil {
+		r.err = err
+		close(r.done)
+	}
+	if !mustFlush {
+		return r, nil
+	}
+	return r, p
+}
+
+// Done reports whether Wait would return at once.
+func (r *Receipt) Done() bool {
+	select {
+	case <-r.done:
+		return true
+	default:
+		return false
+	}
+}
+
+// Wait returns what [Node.Publish] does.
+func (r *Receipt) Wait(l wait.Limit) (accepted int, err error) {
+	if err = l.For(r.done); err == nil {
+		err = r.err
 	}
 	if err != nil {
-		err = fmt.Errorf("nsqd %s: %w", n, err)
+		err = fmt.Errorf("nsqd %s: %w", r.node, err)
 	}
-	return len(messages) - int(r.left.Load()), err
+	return r.sent - int(r.left.Load()), err
 }
 
 // Post sends a message without waiting for anything. It may be lost: the
@@ -95,7 +136,7 @@ func (n *Node) Post(topic string, body []byte) {
 	}
 }
 
-func (n *Node) enqueue(topic string, messages []Message, r *receipt) (p *publisher, mustFlush bool, err error) {
+func (n *Node) enqueue(topic string, messages []Message, r *Receipt) (p *publisher, mustFlush bool, err error) {
 	if p = n.publisher.Load(); p == nil {
 		return nil, false, errDown
 	}

@@ -79,13 +79,13 @@ func (n *Node) Damaged(ctx context.Context) (bool, error) {
 	return len(topics) > 0 || n.Unhealthy() != nil, err
 }
 
-// Queue returns a topic with only the named channel. Either may not exist.
-func (n *Node) Queue(ctx context.Context, topic, channel string) (TopicStats, error) {
-	topics, err := n.stats(ctx, topic, "")
-	if len(topics) == 0 {
-		return TopicStats{}, err
+// Queue returns a topic with only the named channel, either of which may not exist,
+// and when the process that has answered had started.
+func (n *Node) Queue(ctx context.Context, topic, channel string) (t TopicStats, started int64, err error) {
+	all, err := n.report(ctx, topic, "")
+	if len(all.Topics) > 0 {
+		t = all.Topics[0]
+		t.Channels = slices.DeleteFunc(t.Channels, func(c ChannelStats) bool { return c.Name != channel })
 	}
-	t := topics[0]
-	t.Channels = slices.DeleteFunc(t.Channels, func(c ChannelStats) bool { return c.Name != channel })
-	return t, nil
+	return t, all.Started, err
 }

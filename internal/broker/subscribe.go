@@ -21,6 +21,8 @@ type Feed struct {
 	// Essential means that a node is not attached until this subscription works on
 	// it, even if nsqd refuses the subscription.
 	Essential bool
+	// Optional means that a node is attached whether or not this subscription works.
+	Optional bool
 	// Receive gets each message on its link's goroutine, and must not block.
 	// The message stays in flight, and is touched, until Finish or Requeue.
 	Receive func(*Link, *nsq.Message)
@@ -95,7 +97,7 @@ func (s *Subscription) Await(l wait.Limit) error {
 	case IsFinal(cause):
 		return cause
 	}
-	c.update(func() { s.required = !s.draining })
+	c.update(func() { s.required = !s.draining && !s.feed.Optional })
 	return nil
 }
 
@@ -226,7 +228,11 @@ func (s *Subscription) maintainLink(ctx context.Context, n *Node, t *linkState) 
 			n.reportFailure(fmt.Errorf("subscription to %s: %w", s.feed.Topic, err))
 		}
 		// The pause also lets nsqd finish deleting an ephemeral channel.
-		if !wait.Sleep(ctx, wait.Backoff(firstRetry, lastRetry, failures), nil) {
+		longest := lastRetry
+		if s.feed.Optional && IsFinal(err) {
+			longest = time.Minute // it may be refused for good
+		}
+		if !wait.Sleep(ctx, wait.Backoff(firstRetry, longest, failures), nil) {
 			return
 		}
 	}

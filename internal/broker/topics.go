@@ -59,17 +59,26 @@ func (n *Node) Owners(ctx context.Context, topic string) (map[uint64]bool, error
 }
 
 func (n *Node) stats(ctx context.Context, topic, channel string) ([]TopicStats, error) {
-	stats, err := get[struct {
-		Health string
-		Topics []TopicStats
-	}](ctx, n.api, "/stats", url.Values{
+	r, err := n.report(ctx, topic, channel)
+	return r.Topics, err
+}
+
+// A report is nsqd's answer to a request for statistics.
+type report struct {
+	Health  string
+	Started int64 `json:"start_time"`
+	Topics  []TopicStats
+}
+
+func (n *Node) report(ctx context.Context, topic, channel string) (report, error) {
+	stats, err := get[report](ctx, n.api, "/stats", url.Values{
 		"format": {"json"}, "topic": {topic}, "channel": {channel},
 		"include_clients": {"false"}, "include_mem": {"false"},
 	})
 	if err == nil {
 		n.noteHealth(ctx, stats.Health)
 	}
-	return stats.Topics, n.wrapError(err)
+	return stats, n.wrapError(err)
 }
 
 // wrapError adds the node's address to the error of a request, and marks the

@@ -52,7 +52,8 @@ type bundle struct {
 
 	// tracked says that the ledger holds the numbers for this bundle.
 	tracked bool
-	charge  int // its share of the subscription's credit
+	alarm   *time.Timer // set while it waits here because nsqd does not defer it
+	charge  int         // its share of the subscription's credit
 
 	jobs     []Job
 	pending  atomic.Int32 // jobs that are not concluded, and pins
@@ -68,17 +69,6 @@ type bundle struct {
 
 // own reports whether only this instance can handle the bundle.
 func (b *bundle) own() bool { return b.link == nil || b.sub.options.Broadcast }
-
-// narrow removes the records whose numbers are not in a subset of the bundle's.
-func (b *bundle) narrow(keep numbers.Set) {
-	var records [][]byte
-	for i, record := range b.Records {
-		if keep.Contains(b.Numbers.Set.At(i)) {
-			records = append(records, record)
-		}
-	}
-	b.Records, b.Numbers.Set = records, keep
-}
 
 // numbersOf returns the numbers of some of the bundle's jobs.
 func (b *bundle) numbersOf(jobs []*Job) numbers.List {

@@ -29,6 +29,7 @@ import (
 	"github.com/colonymq/colony/internal/numbers"
 	"github.com/colonymq/colony/internal/outbox"
 	"github.com/colonymq/colony/internal/roster"
+	"github.com/colonymq/colony/internal/standby"
 	"github.com/colonymq/colony/internal/wait"
 	"github.com/colonymq/colony/internal/window"
 	"github.com/colonymq/colony/internal/wire"
@@ -70,6 +71,11 @@ type Ledger interface {
 	Release(numbers.List)
 }
 
+// Standby is what an Engine needs to have standby copies collected.
+type Standby interface {
+	Collect(standby.Queue) *standby.Collector
+}
+
 // Config describes the instance that an Engine belongs to.
 type Config struct {
 	Self    names.Instance
@@ -78,6 +84,7 @@ type Config struct {
 	Outbox  Outbox
 	Window  Window
 	Ledger  Ledger
+	Standby Standby
 	Timeout time.Duration
 	Logger  *slog.Logger
 	// These count messages for telemetry.

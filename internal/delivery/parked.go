@@ -8,6 +8,10 @@ import (
 	"github.com/colonymq/colony/internal/broker"
 )
 
+// maxParked is how many parked bundles a link's RDY count makes room for. nsqd allows
+// a count of 2,500 by default.
+const maxParked = 2000
+
 // parking is the part of a queue that counts the bundles which are in flight without
 // having jobs: those with a claim, and checkpoints. The queue's lock guards it.
 type parking struct {
@@ -31,15 +35,16 @@ func (q *queue) parkLocked(b *bundle) {
 }
 
 // stepAside lets the link of a parked bundle deliver one more, since this one may
-// stay for long.
-func (q *queue) stepAside(b *bundle) {
+// stay for long. It reports false if too many are parked for that.
+func (q *queue) stepAside(b *bundle) bool {
 	q.mu.Lock()
 	defer q.unlock()
 	q.stepAsideLocked(b)
+	return q.parked[b]
 }
 
 func (q *queue) stepAsideLocked(b *bundle) {
-	if raised, parked := q.parked[b]; parked && !raised && q.parkedBytes <= maxWaitingBytes {
+	if raised, parked := q.parked[b]; parked && !raised && q.parkedBytes <= maxWaitingBytes && len(q.parked) <= maxParked {
 		q.parked[b] = true
 		q.laneFor(b.link).parked++
 	}

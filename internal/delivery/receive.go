@@ -71,7 +71,7 @@ func (sub *Subscription) admit(b *bundle) {
 		b.message.Finish()
 	case b.Due > b.arrived.UnixNano():
 		// nsqd caps a delay at an hour, and forgets it when it restarts.
-		sub.queue.divert(b, func(jobs []*Job) { sub.requeue(jobs, b.nextHeader(), len(jobs)) })
+		sub.queue.divert(b, func(jobs []*Job) { sub.handBack(jobs, len(jobs)) })
 	case sub.isPoison(h):
 		sub.queue.divert(b, func(jobs []*Job) { sub.deadLetter(jobs, b.Records, h.attempt()-1, errPoison) })
 	case sub.mustIsolate(h):

@@ -90,6 +90,12 @@ func (sub *Subscription) replace(jobs []*Job, outcome state, next wire.Bundle) {
 	}
 }
 
+// promote publishes a standby copy for this service, in the place of its original.
+func (sub *Subscription) promote(b wire.Bundle, listener outbox.Listener) {
+	b.Requeued = true
+	sub.engine.Outbox.Republish(sub.engine.Timeout, sub.privateDest(&b.Header), b.Encode(), wire.Time(b.Due), listener)
+}
+
 // privateDest returns the destination of what this service publishes for itself.
 func (sub *Subscription) privateDest(h *wire.Header) outbox.Dest {
 	return outbox.Dest{ContentType: sub.contentType, Service: sub.engine.Self.Name, SameNode: h.Isolated}

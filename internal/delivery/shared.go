@@ -11,6 +11,9 @@ import (
 // The functions here take the bundles of a channel that the service's replicas
 // share. The ledger decides which of their envelopes this replica may run.
 
+// maxDeferHere is how long a bundle waits in flight before nsqd is asked again.
+const maxDeferHere = 30 * time.Second
+
 // receiveShared takes a bundle that has at least one record.
 func (sub *Subscription) receiveShared(b *bundle) {
 	m := b.message
@@ -23,6 +26,8 @@ func (sub *Subscription) receiveShared(b *bundle) {
 	switch {
 	case b.Checkpoint != 0 && !redelivered:
 		sub.receiveCheckpoint(b)
+	case b.Due > b.arrived.UnixNano() && b.Hops > 0 && !redelivered && b.alarm == nil:
+		sub.deferHere(b)
 	case b.Due > b.arrived.UnixNano():
 		sub.admit(b)
 	case !b.Doubtful && sub.engine.Ledger.Take(b.Numbers):
@@ -35,6 +40,25 @@ func (sub *Subscription) receiveShared(b *bundle) {
 	}
 }
 
+// deferHere keeps a bundle in flight for a while, because it has come too early for the
+// second time. Some versions and settings of nsqd ignore a delay, and the bundle
+// would go round at full speed.
+func (sub *Subscription) deferHere(b *bundle) {
+	sub.queue.park(b)
+	longest := maxDeferHere
+	if !sub.queue.stepAside(b) {
+		longest = tick // it holds up its link
+	}
+	started := make(chan struct{})
+	defer close(started)
+	b.alarm = time.AfterFunc(min(time.Until(wire.Time(b.Due)), longest), func() {
+		<-started
+		sub.queue.unpark(b)
+		b.arrived = time.Now()
+		sub.receiveShared(b)
+	})
+}
+
 // A claimant is a doubtful bundle. It stays in flight while it has a claim, so that
 // it still runs if the replica with the other copy dies.
 type claimant bundle
@@ -45,7 +69,7 @@ func (c *claimant) Waiting() { c.sub.queue.stepAside((*bundle)(c)) }
 // Won implements ledger.Claimant.
 func (c *claimant) Won(won numbers.Set) {
 	b := (*bundle)(c)
-	b.narrow(won)
+	b.Narrow(won)
 	b.tracked = true
 	// No live replica accounts for the delivery before this one. Listing dead letters
 	// requeues them, so there that means nothing.
@@ -86,16 +110,18 @@ func (c *claimant) run() {
 func (sub *Subscription) withdraw(b *bundle) bool {
 	unfinished, ok := sub.engine.Ledger.Withdraw((*claimant)(b))
 	if ok {
-		b.narrow(unfinished)
+		b.Narrow(unfinished)
 		sub.queue.unpark(b)
 	}
 	return ok
 }
 
-// handBackClaims returns to the service what still waits for another replica.
-func (sub *Subscription) handBackClaims() {
+// handBackParked returns to the service what still waits for its time, or for another
+// replica.
+func (sub *Subscription) handBackParked() {
 	for _, b := range sub.queue.listParked() {
-		if sub.withdraw(b) {
+		if sub.withdraw(b) || b.alarm != nil && b.alarm.Stop() {
+			sub.queue.unpark(b)
 			sub.admit(b) // the queue has stopped, and so hands it back
 		}
 	}

@@ -10,6 +10,7 @@ import (
 
 	"github.com/colonymq/colony/internal/broker"
 	"github.com/colonymq/colony/internal/names"
+	"github.com/colonymq/colony/internal/standby"
 	"github.com/colonymq/colony/internal/wait"
 	"github.com/colonymq/colony/internal/window"
 	"github.com/colonymq/colony/internal/wire"
@@ -52,7 +53,8 @@ type Subscription struct {
 	deadLetters         bool // the content type is that of some service's dead letters
 
 	feeds      []*broker.Subscription
-	subscribed chan struct{} // closed once feeds is set
+	collectors []*standby.Collector
+	subscribed chan struct{} // closed once feeds and collectors are set
 	queue      *queue
 	credit     *window.Credit // of the content type's backlog
 	passing    sync.WaitGroup // counts the goroutines that bring bundles from there
@@ -96,9 +98,15 @@ func (sub *Subscription) start(l wait.Limit) error {
 		e.Ledger.Prepare()
 	}
 	e.backlogs.attach(sub)
-	for _, topic := range slices.Compact([]string{sub.topic, sub.privateTopic}) {
+	topics := slices.Compact([]string{sub.topic, sub.privateTopic})
+	for _, topic := range topics {
 		feed.Topic, feed.Receive = topic, sub.receiver(topic)
 		sub.feeds = append(sub.feeds, e.Broker.Subscribe(feed))
+	}
+	for _, topic := range topics {
+		if !sub.options.Broadcast && names.IsDurable(topic) {
+			sub.collectors = append(sub.collectors, e.Standby.Collect(standby.Queue{Topic: topic, Channel: feed.Channel, Promote: sub.promote}))
+		}
 	}
 	close(sub.subscribed)
 
@@ -106,6 +114,9 @@ func (sub *Subscription) start(l wait.Limit) error {
 		if err := feed.Await(l); err != nil {
 			return err
 		}
+	}
+	for _, c := range sub.collectors {
+		c.Await(l)
 	}
 	return e.Roster.Update(e.accepting, func(p *wire.Profile) {
 		p.Subs = append(p.Subs, wire.Sub{ContentType: sub.contentType, Shared: !sub.options.Broadcast, Endless: sub.handler.Reader != nil})
@@ -174,9 +185,14 @@ func (sub *Subscription) drain(ctx context.Context) {
 	sub.cancel()
 	sub.queue.stop()
 	_ = sub.queue.awaitSettled(wait.On(late)) // closing the feeds requeues what is left
-	sub.handBackClaims()                      // only now is it known what this replica has finished
+	sub.handBackParked()                      // only now is it known what this replica has finished
 	_ = sub.queue.awaitSettled(wait.On(late))
+	var collecting sync.WaitGroup
+	for _, c := range sub.collectors {
+		collecting.Go(func() { c.Close(late) })
+	}
 	sub.eachFeed(late, (*broker.Subscription).Close)
+	collecting.Wait()
 	if err == nil {
 		_ = sub.queue.awaitStopped(wait.On(late)) // the workers are idle, and end at once
 	}

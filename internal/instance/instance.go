@@ -68,8 +68,9 @@ type Instance struct {
 	closed    atomic.Bool
 }
 
-// New checks the configuration. Nothing connects before Start.
-func New(self names.Instance, config broker.Config) (*Instance, error) {
+// New checks the configuration. Nothing connects before Start. If copies is nil, the
+// instance writes no standby copies.
+func New(self names.Instance, config broker.Config, copies *outbox.Copies) (*Instance, error) {
 	cluster, err := broker.New(config)
 	if err != nil {
 		return nil, err
@@ -96,7 +97,7 @@ func New(self names.Instance, config broker.Config) (*Instance, error) {
 			}
 		},
 	})
-	in.Outbox = outbox.New(self, outbox.NSQ{Cluster: cluster, Roster: in.Roster}, in.Window)
+	in.Outbox = outbox.New(self, outbox.NSQ{Cluster: cluster, Roster: in.Roster, Copies: copies}, in.Window)
 	return in, nil
 }
 

@@ -25,7 +25,7 @@ func TestMessageIDsDifferWithinAndBetweenRuns(t *testing.T) {
 }
 
 func TestTheInboxPassesABundleOnlyToTheReceiverOfItsKind(t *testing.T) {
-	in, err := New(Identify("", "app", ""), broker.Config{Logger: slog.New(slog.DiscardHandler)})
+	in, err := New(Identify("", "app", ""), broker.Config{Logger: slog.New(slog.DiscardHandler)}, nil)
 	require.NoError(t, err)
 	defer in.Cluster.Close()
 	defer in.Roster.Close(wait.On(t.Context()))

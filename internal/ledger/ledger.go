@@ -159,6 +159,13 @@ func (l *Ledger) Take(list numbers.List) bool {
 	return l.book.take(list)
 }
 
+// IsFinished reports whether some replica is known to have finished all the numbers.
+func (l *Ledger) IsFinished(list numbers.List) bool {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return l.book.finished.Of(list.Sequence).Covers(list.Set)
+}
+
 // Claim starts to claim the numbers of a doubtful delivery. It may call the
 // claimant before it returns.
 func (l *Ledger) Claim(c Claimant, list numbers.List) {

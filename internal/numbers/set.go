@@ -87,6 +87,14 @@ func (s Set) Overlaps(other Set) bool {
 	return slices.ContainsFunc(s, func(r Range) bool { return len(other.Touching(r)) > 0 })
 }
 
+// Covers reports whether s has every number of other.
+func (s Set) Covers(other Set) bool {
+	return !slices.ContainsFunc(other, func(r Range) bool {
+		i := s.search(r.First)
+		return i == len(s) || s[i].First > r.First || s[i].End < r.End
+	})
+}
+
 // Contains reports whether n is in the set.
 func (s Set) Contains(n uint64) bool { return len(s.Touching(Range{n, n + 1})) > 0 }
 

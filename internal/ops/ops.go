@@ -49,7 +49,7 @@ type Client struct {
 // Join connects, and returns once the live instances are known.
 func Join(ctx context.Context, config Config) (*Client, error) {
 	self := instance.Identify(config.Namespace, Name, "")
-	in, err := instance.New(self, config.Config)
+	in, err := instance.New(self, config.Config, &outbox.Copies{Logger: config.Logger, Single: func(string, int) {}})
 	if err != nil {
 		return nil, err
 	}

@@ -36,6 +36,7 @@ type Batch struct {
 	buffer    *buffer       // nil if the caller has supplied a finished body
 	numbers   numbers.Range // of the envelopes in body; empty if the caller has supplied it
 	kept      bool          // the window has a copy
+	durable   bool          // it needs a standby copy
 	size      int           // its share of pending.bytes
 	due       int64         // as in wire.Header
 	deadline  time.Time     // the latest among its senders

@@ -90,6 +90,7 @@ func (o *Outbox) add(l wait.Limit, d Dest, room int, e *wire.Envelope, c Callbac
 	if err != nil {
 		return Ticket{}, err
 	}
+	batch.durable = batch.durable || e.Deadline == 0 // a caller sends its request again
 	q.enqueued(batch, l, c)
 	return Ticket{batch, q.sequence.ID, q.last}, nil
 }
@@ -97,7 +98,7 @@ func (o *Outbox) add(l wait.Limit, d Dest, room int, e *wire.Envelope, c Callbac
 // AddWhole queues a body that is to be one NSQ message as it is. The caller must
 // not change the body afterwards. Like Add, it waits for room.
 func (o *Outbox) AddWhole(l wait.Limit, d Dest, body []byte) (*Batch, error) {
-	batch := &Batch{body: body}
+	batch := &Batch{body: body, durable: wire.IsBundle(body)}
 	return batch, o.push(l, d, maxQueued, batch, Callback{})
 }
 
@@ -106,7 +107,7 @@ func (o *Outbox) AddWhole(l wait.Limit, d Dest, body []byte) (*Batch, error) {
 // messages already and this may be their only copy. The listener always learns
 // the result, at the latest after the timeout.
 func (o *Outbox) Republish(timeout time.Duration, d Dest, body []byte, due time.Time, listener Listener) {
-	if err := o.push(wait.Instant(timeout), d, unlimited, &Batch{body: body, due: wire.Nanos(due)}, Callback{Listener: listener}); err != nil {
+	if err := o.push(wait.Instant(timeout), d, unlimited, &Batch{body: body, due: wire.Nanos(due), durable: true}, Callback{Listener: listener}); err != nil {
 		listener.Published(0, err)
 	}
 }
@@ -196,7 +197,7 @@ func (o *Outbox) queue(d Dest) *queue {
 
 	q = &queue{outbox: o, dest: d, route: routeTo(o.self.Space, d)}
 	q.sequence.ID, q.sequence.Kind, q.sequence.Audience = numbers.NewSequence(), d.Kind, &q.route.Audience
-	q.header = o.header(d)
+	q.header, q.durable = o.header(d), q.route.durable()
 	q.header.Numbers.Sequence = q.sequence.ID
 
 	o.mu.Lock()

@@ -22,11 +22,11 @@ const maxYields = 8
 // A queue publishes the batches of one destination. It has a goroutine only
 // while it has batches.
 type queue struct {
-	outbox   *Outbox
-	dest     Dest
-	route    Route
-	shrunk   wait.Signal // fires when pending.bytes falls
-	sequence window.Sequence
+	outbox         *Outbox
+	dest           Dest
+	route, durable Route
+	shrunk         wait.Signal // fires when pending.bytes falls
+	sequence       window.Sequence
 
 	mu sync.Mutex
 	pending
@@ -158,15 +158,18 @@ func (q *queue) publish(batches []*Batch) {
 }
 
 func (q *queue) try(l wait.Limit, batches []*Batch) (accepted int, err error) {
-	messages := make([]broker.Message, len(batches))
+	messages, route := make([]broker.Message, len(batches)), &q.route
 	for i, b := range batches {
+		if b.durable {
+			route = &q.durable
+		}
 		messages[i].Body = b.body
 		// Nothing is to wait on an ephemeral queue, so its receiver keeps it until it is due.
 		if b.due != 0 && !b.kept && q.route.Instance == 0 {
 			messages[i].Delay = time.Until(wire.Time(b.due))
 		}
 	}
-	return q.outbox.transport.Publish(l, &q.route, messages)
+	return q.outbox.transport.Publish(l, route, messages)
 }
 
 func (q *queue) finish(batches []*Batch, err error) {

@@ -21,7 +21,16 @@ type Transport interface {
 type Route struct {
 	Topic    string
 	Channels []string // the durable channels that the topic must have
+	Twin     *Twin    // nil if the messages need no standby copy
 	roster.Audience
+}
+
+// durable returns the route for messages that must outlive an nsqd.
+func (r Route) durable() Route {
+	if r.Instance == 0 && names.IsDurable(r.Topic) {
+		r.Twin = &Twin{topic: names.Twin(r.Topic), surveys: map[*broker.Node]survey{}}
+	}
+	return r
 }
 
 // Unconfirmed is the error of a publish that nsqd may have accepted all the same.
@@ -51,6 +60,7 @@ func routeTo(space names.Space, d Dest) Route {
 type NSQ struct {
 	*broker.Cluster
 	Roster *roster.Roster
+	Copies *Copies // nil if it writes none
 }
 
 // Publish implements [Transport].
@@ -62,6 +72,13 @@ func (t NSQ) Publish(l wait.Limit, r *Route, messages []broker.Message) (accepte
 	if err != nil {
 		return 0, err
 	}
+	if r.Twin != nil && t.Copies != nil {
+		return (&pair{NSQ: t, limit: l, route: r, generation: generation, first: node}).publish(messages)
+	}
+	return t.publishOn(l, node, r, messages)
+}
+
+func (t NSQ) publishOn(l wait.Limit, node *broker.Node, r *Route, messages []broker.Message) (accepted int, err error) {
 	if t.Roster.View().Outdated(&r.Audience) {
 		for i := range messages {
 			messages[i].Body = wire.Downgrade(messages[i].Body)

@@ -136,3 +136,20 @@ func (r *Roster) rank(n *broker.Node, topic string, a Audience) uint64 {
 	}
 	return rank | 1
 }
+
+// PickSecond chooses the node for the standby copies of what goes to a topic on the
+// first node. It leaves out those that have been tried, and those that have left a
+// request unanswered for maxLag. It returns nil if none is left.
+func (r *Roster) PickSecond(topic string, first *broker.Node, maxLag time.Duration, tried []*broker.Node) (second *broker.Node) {
+	var best score
+	now, run := time.Now(), first.Run()
+	for _, n := range r.config.Cluster.Nodes() {
+		if other := n.Run().Node; other == 0 || other == run.Node || n.Unhealthy() != nil || slices.Contains(tried, n) {
+			continue
+		}
+		if s := (score{lag: n.Lag(now), rank: r.rank(n, topic, Audience{})}); s.lag < maxLag && (second == nil || s.better(best)) {
+			second, best = n, s
+		}
+	}
+	return second
+}

@@ -137,3 +137,14 @@ func Downgrade(body []byte) []byte {
 	}
 	return b.Encode()
 }
+
+// Narrow keeps only the records whose numbers are in a subset of the bundle's.
+func (b *Bundle) Narrow(keep numbers.Set) {
+	var records [][]byte
+	for i, record := range b.Records {
+		if keep.Contains(b.Numbers.Set.At(i)) {
+			records = append(records, record)
+		}
+	}
+	b.Records, b.Numbers.Set = records, keep
+}

@@ -1,0 +1,105 @@
+package standby
+
+import (
+	"slices"
+	"time"
+
+	"github.com/colonymq/colony/internal/wire"
+)
+
+// A verdict says what is to become of a copy whose numbers are not finished.
+type verdict int
+
+const (
+	keep    verdict = iota
+	drop            // nsqd has delivered the original, or an operator has removed it
+	promote         // the original may be lost
+)
+
+// A sample is what one nsqd has said of the originals' queue.
+type sample struct {
+	started int64 // as in wire.Original
+	damaged bool  // it has failed a write to its disk since then
+	drained bool  // nothing waits in the queue, and it is not paused
+	// nsqd has looked at some time between these two.
+	asked, answered time.Time
+}
+
+// A history is what the samples of one node add up to.
+type history struct {
+	started int64
+	damaged bool
+	recent  []sample // those that were drained, and have no second one yet
+	// What was in the queue before this time has left it.
+	drainedBefore time.Time
+}
+
+// A rule judges the copies of one queue. It has no lock, clock or I/O of its own.
+type rule struct {
+	Waits
+	nodes map[uint64]*history
+}
+
+// observe takes a sample. One alone proves nothing, since nsqd shows no depth for a
+// message that is on its way to a channel, or that waits for a late timer.
+func (r *rule) observe(node uint64, s sample) {
+	h := r.nodes[node]
+	if h == nil || h.started != s.started {
+		h = &history{started: s.started}
+		r.nodes[node] = h
+	}
+	if h.damaged = h.damaged || s.damaged; !s.drained {
+		return
+	}
+	h.recent = append(slices.DeleteFunc(h.recent, func(first sample) bool {
+		confirmed := s.asked.Sub(first.answered) >= r.Drained
+		if confirmed {
+			h.drainedBefore = first.asked
+		}
+		return confirmed
+	}), s)
+}
+
+// judge returns the verdict on a copy. ready is when its original was written and
+// due, and gone is how long the original's node has been out of use.
+//
+// A restart alone promotes nothing, because the originals usually return from disk.
+func (r *rule) judge(o wire.Original, ready time.Time, gone time.Duration) verdict {
+	switch h := r.nodes[o.Node]; {
+	case gone >= r.Gone:
+		return promote
+	case h == nil || !ready.Before(h.drainedBefore):
+		return keep
+	case h.started != o.Started || h.damaged:
+		return promote
+	}
+	return drop
+}
+
+// absences knows for how long each node has been out of use. It has no lock, clock or
+// I/O of its own.
+type absences struct {
+	since    time.Time // this instance has been able to observe the cluster since then
+	last     time.Time // of the latest observation
+	lastSeen map[uint64]time.Time
+}
+
+// observe takes the nodes that are in use now. If there are none, or this process has
+// not looked for longer than maxPause, the fault may be its own.
+func (a *absences) observe(usable []uint64, now time.Time, maxPause time.Duration) {
+	if len(usable) == 0 || now.Sub(a.last) > maxPause {
+		a.since, a.lastSeen = now, map[uint64]time.Time{}
+	}
+	a.last = now
+	for _, node := range usable {
+		a.lastSeen[node] = now
+	}
+}
+
+// of returns for how long a node had been out of use at the latest observation.
+func (a *absences) of(node uint64) time.Duration {
+	if seen, ok := a.lastSeen[node]; ok {
+		return a.last.Sub(seen)
+	}
+	return a.last.Sub(a.since)
+}
