@@ -1,6 +1,7 @@
 package window
 
 import (
+	"cmp"
 	"slices"
 	"sync/atomic"
 
@@ -64,7 +65,8 @@ func (r *recipient) arrived(sender uint64, l numbers.List, size int, credit *Cre
 		r.receipts[l.Sequence] = rc
 	}
 	rc.arrived.Add(l.Set...)
-	rc.credit, rc.bytes = credit, rc.bytes+size+overhead
+	// News of missed bundles comes without a credit, and must not hide a full one.
+	rc.credit, rc.bytes = cmp.Or(credit, rc.credit), rc.bytes+size+overhead
 	return rc.bytes >= acknowledgeAfter
 }
 

@@ -88,9 +88,7 @@ func (s *sender) keep(r numbers.Range, body []byte, to []target, now time.Time) 
 		if len(rc.owed) == 0 {
 			rc.heard = now
 		}
-		if t.presence != live && rc.absentSince.IsZero() {
-			rc.absentSince = now
-		}
+		rc.follow(t.presence, now)
 		rc.owed.Add(r)
 	}
 	s.trim()
@@ -223,13 +221,20 @@ func (s *sender) tick(now time.Time, presenceOf func(uint64) presence, listening
 	return resends, losses
 }
 
-func (r *receiver) update(p presence, listening bool, now time.Time) {
+// follow notes that a receiver has dropped out of the roster, or has returned.
+func (r *receiver) follow(p presence, now time.Time) {
 	switch {
-	case p == live && !r.absentSince.IsZero(): // it has returned
-		r.heard, r.silent, r.absentSince, r.resendAt, r.resends = now, false, time.Time{}, now, 0
+	case p == live && !r.absentSince.IsZero():
+		r.absentSince, r.expired = time.Time{}, false
+		r.heard, r.silent, r.resendAt, r.resends = now, false, now, 0
 	case p != live && r.absentSince.IsZero():
 		r.absentSince = now
-	case !listening:
+	}
+}
+
+func (r *receiver) update(p presence, listening bool, now time.Time) {
+	r.follow(p, now)
+	if !listening {
 		r.heard = now
 	}
 	r.silent = r.silent || now.Sub(r.heard) >= maxSilence
