@@ -87,3 +87,12 @@ func TestAPublisherNeverWaitsForItself(t *testing.T) {
 	assert.Equal(t, "east", chosen(tb, ants, epoch, fresh))
 	assert.Equal(t, "east", chosen(tb, Audience{Instance: self}, epoch, fresh))
 }
+
+func TestAnInstanceIsReachedWhereItIsReadyIfThatIsPossible(t *testing.T) {
+	tb, stalled := withPeer("east", "west"), west
+	stalled.lag = time.Second
+	tb.updatePresence(peer, "east", &wire.Note{Seq: 6, Ready: false}, epoch)
+
+	assert.Equal(t, "west", chosen(tb, Audience{Instance: peer}, settled, east, stalled))
+	assert.Equal(t, "east", chosen(tb, Audience{Instance: peer}, settled, east))
+}
