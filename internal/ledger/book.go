@@ -25,7 +25,8 @@ type book[C comparable] struct {
 
 	// siblings maps each other replica to whether it has said what is contested.
 	siblings map[uint64]bool
-	unsynced int // how many have not
+	unsynced int    // how many have not
+	greeting uint64 // the Round of the Hello whose answers count, from 1
 
 	claims  map[C]*claim[C]
 	byRound map[uint64]*claim[C]
@@ -47,7 +48,7 @@ type message struct {
 
 func newBook[C comparable](self uint64) *book[C] {
 	return &book[C]{
-		self: self, room: 1, finished: numbers.NewRecent(maxFinished), contested: numbers.NewRecent(maxContested),
+		self: self, room: 1, greeting: 1, finished: numbers.NewRecent(maxFinished), contested: numbers.NewRecent(maxContested),
 		held: map[uint64]numbers.Set{}, unreported: map[uint64]numbers.Set{}, siblings: map[uint64]bool{},
 		claims: map[C]*claim[C]{}, byRound: map[uint64]*claim[C]{},
 	}
@@ -100,10 +101,14 @@ func (b *book[C]) report() {
 	b.sendFinished(slices.Values(lists), slices.Collect(maps.Keys(b.siblings)))
 }
 
-// reportAll tells some siblings all that is known to be finished.
+// reportAll tells some siblings all that is known to be finished. It adds what is
+// contested, which they must pass on even if this replica never answers their Hello.
 func (b *book[C]) reportAll(tokens ...uint64) {
 	if len(tokens) > 0 {
 		b.sendFinished(b.finished.All(), tokens)
+	}
+	for _, token := range tokens {
+		b.sendContested(token, 0)
 	}
 }
 
@@ -133,8 +138,21 @@ func (b *book[C]) send(to uint64, c wire.Control) { b.messages = append(b.messag
 
 // setSiblings takes the tokens of the other live replicas.
 func (b *book[C]) setSiblings(tokens []uint64) {
-	before := len(b.siblings)
-	maps.DeleteFunc(b.siblings, func(token uint64, _ bool) bool { return !slices.Contains(tokens, token) })
+	before, greetAgain := len(b.siblings), false
+	for token, synced := range b.siblings {
+		if !slices.Contains(tokens, token) {
+			delete(b.siblings, token)
+			greetAgain = greetAgain || !synced
+		}
+	}
+	if greetAgain {
+		// The leaver may not have known this replica. Then its claims have reached only
+		// the others, perhaps after their answers.
+		b.greeting++
+		for token := range b.siblings {
+			b.siblings[token] = false
+		}
+	}
 	if len(b.siblings) < before {
 		// What the leaver has finished may have reached the others after their answers.
 		for _, c := range b.claims {
@@ -158,26 +176,29 @@ func (b *book[C]) setSiblings(tokens []uint64) {
 func (b *book[C]) greet() {
 	for token, synced := range b.siblings {
 		if !synced {
-			b.send(token, wire.Control{Verb: wire.Hello})
+			b.send(token, wire.Control{Verb: wire.Hello, Round: b.greeting})
 		}
 	}
 }
 
-// greeted answers a Hello with the most recent contested numbers that fit.
-func (b *book[C]) greeted(by uint64) {
-	answer := wire.Control{Verb: wire.Contested}
+// sendContested sends the most recent contested numbers that fit. The round is that of
+// the Hello which it answers, or 0.
+func (b *book[C]) sendContested(to, round uint64) {
+	answer := wire.Control{Verb: wire.Contested, Round: round}
 	if groups := b.pack(b.contested.All()); len(groups) > 0 {
 		answer.Numbers = groups[0]
 	}
-	b.send(by, answer)
+	if round != 0 || len(answer.Numbers) > 0 {
+		b.send(to, answer)
+	}
 }
 
-// synced takes a sibling's answer to a Hello.
-func (b *book[C]) synced(by uint64, contested []numbers.List) {
+// synced takes what a sibling says is contested.
+func (b *book[C]) synced(by, round uint64, contested []numbers.List) {
 	for _, l := range contested {
 		b.contested.Add(l)
 	}
-	if synced, known := b.siblings[by]; known && !synced {
+	if synced, known := b.siblings[by]; known && !synced && round == b.greeting {
 		b.siblings[by] = true
 		b.unsynced--
 	}

@@ -110,14 +110,16 @@ func (b *book[C]) endRound(c *claim[C]) {
 
 // receive takes a control from another replica.
 func (b *book[C]) receive(from uint64, c *wire.Control, now time.Time) {
+	// Only a known sibling is asked about this replica's later claims, so an answer to
+	// any other would not stay true. It will ask again.
+	if _, known := b.siblings[from]; !known && (c.Verb == wire.Hello || c.Verb == wire.Claim) {
+		return
+	}
 	switch c.Verb {
 	case wire.Hello:
-		// Only a known sibling gets the later claims, which the answer cannot include.
-		if _, known := b.siblings[from]; known {
-			b.greeted(from)
-		}
+		b.sendContested(from, c.Round)
 	case wire.Contested:
-		b.synced(from, c.Numbers)
+		b.synced(from, c.Round, c.Numbers)
 	case wire.Claim:
 		for _, l := range c.Numbers {
 			b.judge(from, c.Round, l, now)

@@ -23,7 +23,7 @@ const (
 	Claim                      // the sender wants to run Numbers
 	Verdict                    // to the Claim of Round: Numbers are finished; if Busy, wait for the others
 	Hello                      // the sender asks for Contested
-	Contested                  // there have been claims to Numbers
+	Contested                  // to the Hello of Round, or unasked if that is 0: there have been claims to Numbers
 )
 
 // A Control tells one instance something about the numbers of envelopes.
