@@ -11,6 +11,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/colonymq/colony/internal/numbers"
 	"github.com/colonymq/colony/internal/wire"
 )
 
@@ -59,11 +60,22 @@ func TestRetryDelaysDoubleUntilTheAttemptsAreUsedUp(t *testing.T) {
 	assert.False(t, ok, "after a permanent error")
 }
 
+// A limitedBroker knows only its size limit.
+type limitedBroker struct {
+	Broker
+	limit int
+}
+
+func (b limitedBroker) MaxMessage() int { return b.limit }
+
 func TestADeadLettersReasonIsCutToFit(t *testing.T) {
 	e := wire.Envelope{ID: "id", Payload: make([]byte, 700)}
 	b := wire.Bundle{Header: wire.Header{Token: 1, Hops: 4, Due: 5}, Records: [][]byte{e.Record()}}
 
-	body := encodeDeadLetters(b, 3, strings.Repeat("é", 5000), 1000)
+	engine := &Engine{Config: Config{Broker: limitedBroker{limit: 1000}}, letters: numbers.NewCounter()}
+	b.Numbers, b.Doubtful = numbers.NewCounter().Next(1), true
+
+	body := engine.encodeDeadLetters(b, 3, errors.New(strings.Repeat("é", 5000)))
 
 	assert.LessOrEqual(t, len(body), 1000)
 	letter, err := wire.Decode(body)
@@ -71,4 +83,6 @@ func TestADeadLettersReasonIsCutToFit(t *testing.T) {
 	assert.Equal(t, b.Records, letter.Records)
 	assert.Equal(t, []int{3, 0, 0}, []int{letter.Failures, letter.Hops, int(letter.Due)})
 	assert.True(t, utf8.ValidString(letter.Reason) && strings.HasPrefix(letter.Reason, "ééé"), letter.Reason)
+	assert.NotContains(t, []uint64{0, b.Numbers.Sequence}, letter.Numbers.Sequence, "a dead letter takes a new number")
+	assert.False(t, letter.Doubtful)
 }

@@ -24,7 +24,7 @@ func fill(n, workers int, work func(*Job)) (q *queue, handedBack *atomic.Int64) 
 		alone:   func() bool { return true },
 		handBack: func(jobs []*Job, _ int) {
 			handedBack.Add(int64(len(jobs)))
-			jobs[0].bundle.complete(len(jobs), true)
+			jobs[0].bundle.complete(len(jobs))
 		},
 	})
 	q.put(&bundle{sub: &Subscription{queue: q, ctx: context.Background()}, Bundle: wire.Bundle{Records: make([][]byte, n)}})

@@ -81,7 +81,11 @@ func slowFirst(d time.Duration) *fakeTransport {
 }
 
 func newOutbox(t *testing.T, f *fakeTransport) *Outbox {
-	o := New(names.Instance{Token: 1, Name: "sender", ID: "a"}, f)
+	return newOutboxWith(t, f, new(fakeWindow))
+}
+
+func newOutboxWith(t *testing.T, f *fakeTransport, w Window) *Outbox {
+	o := New(names.Instance{Token: 1, Name: "sender", ID: "a"}, f, w)
 	t.Cleanup(o.Close)
 	return o
 }
@@ -93,9 +97,9 @@ func within(t *testing.T, d time.Duration) wait.Limit {
 }
 
 func add(t *testing.T, o *Outbox, d Dest, e wire.Envelope) *Batch {
-	b, err := o.Add(within(t, time.Minute), d, &e, Callback{})
+	ticket, err := o.Add(within(t, time.Minute), d, &e, Callback{})
 	require.NoError(t, err)
-	return b
+	return ticket.Batch
 }
 
 func TestALoneEnvelopeLeavesAtOnceAndLaterOnesShareABundle(t *testing.T) {
@@ -120,7 +124,7 @@ func TestABundleIsClosedAtEitherSizeOrAnotherDueTime(t *testing.T) {
 			require.NoError(t, err)
 		}
 		for _, b := range p.batches {
-			counts = append(counts, b.count)
+			counts = append(counts, int(b.numbers.End-b.numbers.First))
 			p.bytes -= len(b.body)
 		}
 		assert.Zero(t, p.bytes)
@@ -162,9 +166,9 @@ func TestABatchFailsAtItsDeadlineOrWhenTryingCannotHelp(t *testing.T) {
 	for cause, takes := range map[error]time.Duration{down: time.Second, roster.ErrGone: 0, broker.ErrClosed: 0} {
 		synctest.Test(t, func(t *testing.T) {
 			o, start := newOutbox(t, &fakeTransport{answer: func(int, int) (int, error) { return 0, cause }}), time.Now()
-			b, err := o.Add(within(t, time.Second), jobs, new(wire.Envelope), Callback{})
+			ticket, err := o.Add(within(t, time.Second), jobs, new(wire.Envelope), Callback{})
 			require.NoError(t, err)
-			assert.ErrorIs(t, b.Wait(within(t, time.Hour)), cause)
+			assert.ErrorIs(t, ticket.Batch.Wait(within(t, time.Hour)), cause)
 			assert.InDelta(t, takes, time.Since(start), float64(100*time.Millisecond))
 		})
 	}

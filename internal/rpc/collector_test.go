@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"slices"
-	"strconv"
 	"testing"
 	"time"
 
@@ -102,34 +101,17 @@ func TestAConsumeResponderFinishesACallButNotARequest(t *testing.T) {
 	}
 }
 
-func TestCreditIsGrantedAsTheReaderCatchesUp(t *testing.T) {
-	c, pause := call(instance(1)), wire.Envelope{Step: wire.Pause, Seq: maxCredit, Ask: 7}
-	for seq := range uint64(maxCredit) {
-		c.reply(1, step(wire.More, seq, strconv.Itoa(int(seq))))
-	}
-	c.reply(1, pause)
-	c.reply(1, pause)
-	require.Empty(t, c.grants)
-
-	require.True(t, c.pop(new(Response)))
-	c.reply(1, pause)
-	c.read()
-	assert.Equal(t, []grant{{responder: 1, pause: 7, credit: 1}, {responder: 1, pause: 7, credit: maxCredit}}, c.grants)
-}
-
-func TestAPausedResponderIsStoppedWhenTheReaderLeaves(t *testing.T) {
-	c := call(instance(1))
-	c.reply(1, wire.Envelope{Step: wire.Pause, Ask: 7})
-	c.discard()
-	assert.Equal(t, []grant{{responder: 1, pause: 7, stop: true}}, c.grants)
-}
-
 // A fakeRoster gives the same answer about everybody.
-type fakeRoster struct{ live, saidGoodbye bool }
+type fakeRoster struct {
+	live, saidGoodbye, unsubscribed bool
+	breaks                          uint64
+}
 
-func (f fakeRoster) Knows(uint64) bool             { return f.live }
-func (f fakeRoster) SaidGoodbye(uint64) bool       { return f.saidGoodbye }
-func (f fakeRoster) MayAnswer(string, string) bool { return f.live }
+func (f fakeRoster) Knows(uint64) bool                      { return f.live }
+func (f fakeRoster) SaidGoodbye(uint64) bool                { return f.saidGoodbye }
+func (f fakeRoster) MayAnswer(string, string) bool          { return f.live }
+func (f fakeRoster) Breaks(string) uint64                   { return f.breaks }
+func (f fakeRoster) Subscribed(string, uint64, string) bool { return f.live && !f.unsubscribed }
 
 // checkUntil runs the checks of the given time after epoch.
 func (c *collector) checkUntil(m members, d time.Duration) {
@@ -153,6 +135,54 @@ func TestAResponderThatCannotFinishIsNamed(t *testing.T) {
 		c.checkUntil(tc.fakeRoster, 10*time.Second)
 		assert.Equal(t, []string{"responder lost: " + want}, c.read())
 		assert.True(t, c.done, want)
+	}
+}
+
+func TestAResponderWithoutAHandlerIsLostAfterTwoSeconds(t *testing.T) {
+	without := fakeRoster{live: true, unsubscribed: true}
+	for name, p := range map[string]peer{`service "app"`: service, `instance "1" of "app"`: instance(1)} {
+		c := call(p)
+		c.checkUntil(without, time.Second)
+		c.check(fakeRoster{live: true}, epoch.Add(time.Second), 0)
+		since := epoch.Add(2 * time.Second)
+		c.check(without, since, 0)
+		c.check(without, since.Add(2*time.Second-1), 0)
+		require.False(t, c.done, "a handler that returns starts the time afresh")
+		c.check(without, since.Add(2*time.Second), 0)
+		assert.Equal(t, []string{"responder lost: " + name + " stopped handling the content type"}, c.read())
+	}
+}
+
+func TestSomeRespondersNeedNoHandler(t *testing.T) {
+	started := call(instance(1))
+	started.reply(1, step(wire.More, 0, "a"))
+	for name, c := range map[string]*collector{
+		"it has begun to answer":    started,
+		"it is in a conversation":   call(peer{token: 1, conversing: true}),
+		"the request never expires": {peers: []peer{instance(1)}},
+	} {
+		c.checkUntil(fakeRoster{live: true, unsubscribed: true}, 10*time.Second)
+		assert.False(t, c.done, name)
+	}
+}
+
+func TestABreakCausesOneResend(t *testing.T) {
+	c := call(service)
+	c.checkUntil(fakeRoster{live: true}, time.Second)
+	require.False(t, c.resend)
+	c.checkUntil(fakeRoster{live: true, breaks: 1}, time.Second)
+	require.True(t, c.resend)
+	c.resend = false
+	c.checkUntil(fakeRoster{live: true, breaks: 1}, time.Second)
+	assert.False(t, c.resend)
+}
+
+func TestOnlyACallThatNoReplicaHasAnsweredIsSentAgain(t *testing.T) {
+	answered := call(service)
+	answered.reply(1, shared(step(wire.More, 0, "a")))
+	for _, c := range []*collector{answered, call(instance(1)), {peers: []peer{service}}} {
+		c.checkUntil(fakeRoster{live: true, breaks: 1}, time.Second)
+		assert.False(t, c.resend)
 	}
 }
 

@@ -5,8 +5,10 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/colonymq/colony/internal/numbers"
 	"github.com/colonymq/colony/internal/wire"
 )
 
@@ -73,4 +75,67 @@ func TestVersion1KeepsItsBytes(t *testing.T) {
 		03 00 00 0102030405060708 0468696c6c 0161 00 00 00 00 00 00
 		1c000000 05 01 1100000000000000 2200000000000000 3300000000000000 02 03
 		00000000 00000000 00000000 00000000 00000000 00000000 00000000 00000000`))
+}
+
+// A header of version 2 ends with its optional fields.
+func TestVersion2KeepsItsBytes(t *testing.T) {
+	from := func(kind wire.Kind) wire.Header {
+		h := wire.Header{Kind: kind, Token: 0x0807060504030201, Name: "hill", ID: "a"}
+		h.Numbers = numbers.List{Sequence: 0x55, Set: numbers.Set{{First: 300, End: 301}}}
+		return h
+	}
+	again := from(wire.Messages)
+	again.Doubtful, again.Crashes, again.Checkpoint = true, 2, 9
+	roster := from(wire.Roster)
+	roster.Numbers = numbers.List{}
+
+	t.Run("event", golden(again, wire.Envelope{Payload: []byte("ant")}, `
+		c04c4e59 02 55d6ce08
+		00 00 04 0102030405060708 0468696c6c 0161 00 00 00 00 00 00 12 010a5500000000000000ac02 020102 030109
+		04000000 00 616e74
+		00000000 00000000 00000000 00000000 00000000 00000000 00000000 00000000 00000000`))
+	t.Run("reply", golden(from(wire.Replies), wire.Envelope{Answer: 7, Seq: 2, Run: 5, Attempt: 3, Blocked: true, Payload: []byte("ant")}, `
+		c04c4e59 02 9698330d
+		01 00 00 0102030405060708 0468696c6c 0161 00 00 00 00 00 00 0c 010a5500000000000000ac02
+		10000000 90c001 07 02 00 06 010105 020103 616e74
+		00000000 00000000 00000000 00000000 00000000 00000000 00000000 00000000`))
+	t.Run("credit", golden(from(wire.Replies), wire.Envelope{Answer: 5, Seq: 128, Step: wire.Credit, Payload: []byte{}}, `
+		c04c4e59 02 43859a45
+		01 00 00 0102030405060708 0468696c6c 0161 00 00 00 00 00 00 0c 010a5500000000000000ac02
+		05000000 10 05 8001 09
+		00000000 00000000 00000000 00000000 00000000 00000000 00000000 00000000 00000000 00000000 00000000`))
+	t.Run("note, which stays in version 1", golden(roster, wire.Note{Profile: wire.Profile{Format: 2}, Nodes: 3, Breaks: 4}, `
+		c04c4e59 01 5fd29a06
+		02 00 00 0102030405060708 0468696c6c 0161 00 00 00 00 00 00
+		1e000000 00 0000000000000000 0000000000000000 00 00 00 00 00 03 06 010102 020104
+		00000000 00000000 00000000 00000000 00000000 00000000 00000000 00000000`))
+
+	gaps := numbers.List{Sequence: 0x55, Set: numbers.Set{{First: 3, End: 5}, {First: 9, End: 10}}}
+	t.Run("numbers with a gap", func(t *testing.T) {
+		h := from(wire.Messages)
+		h.Numbers = gaps
+		requireDigits(t, encode(h, make([]wire.Envelope, 3)...), `
+		c04c4e59 02 1b20baba
+		00 00 00 0102030405060708 0468696c6c 0161 00 00 00 00 00 00 0d 010b5500000000000000030204
+		01000000 00
+		01000000 00
+		01000000 00
+		00000000 00000000 00000000 00000000 00000000 00000000 00000000 00000000 00000000`)
+	})
+	t.Run("control", func(t *testing.T) {
+		c := wire.Control{Verb: wire.Verdict, Busy: true, Round: 7, ContentType: "ants", Numbers: []numbers.List{gaps}}
+		requireDigits(t, c.Record(), "12 01 07 04616e7473 01 5500000000000000 02 0302 0401")
+	})
+	t.Run("constants", func(t *testing.T) {
+		assert.Equal(t, []wire.Kind{4, 5}, []wire.Kind{wire.Window, wire.Ledger})
+		assert.Equal(t, []wire.Step{8, 9, 10}, []wire.Step{wire.Lost, wire.Credit, wire.Stop})
+		assert.Equal(t, []wire.Verb{0, 1, 2, 3, 16, 17, 18, 19, 20}, []wire.Verb{
+			wire.Received, wire.Missed, wire.Closing, wire.Flushed, wire.Finished, wire.Claim, wire.Verdict, wire.Hello, wire.Contested,
+		})
+	})
+}
+
+func requireDigits(t *testing.T, got []byte, digits string) {
+	t.Helper()
+	require.Equal(t, strings.Join(strings.Fields(digits), ""), hex.EncodeToString(got))
 }

@@ -9,6 +9,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/colonymq/colony/internal/numbers"
 	"github.com/colonymq/colony/internal/wire"
 )
 
@@ -36,10 +37,39 @@ func (s source) string() string { return string(s.bytes()) }
 
 func (s source) header() wire.Header {
 	return wire.Header{
-		Kind: wire.Kind(s.IntN(4)), Scope: wire.Scope(s.IntN(3)), Token: s.uint64(),
+		Kind: wire.Kind(s.IntN(6)), Scope: wire.Scope(s.IntN(3)), Token: s.uint64(),
 		Name: s.string(), ID: s.string(), ContentType: s.string(), Due: s.int64(),
 		Requeued: s.bool(), Isolated: s.bool(), Hops: s.int(), Attempts: s.int(), Failures: s.int(), Reason: s.string(),
+		Doubtful: s.bool(), Optional: wire.Optional{Crashes: s.int(), Checkpoint: s.uint64()},
 	}
+}
+
+// list returns n numbers, with gaps between some.
+func (s source) list(n int) numbers.List {
+	if n == 0 {
+		return numbers.List{}
+	}
+	l, next := numbers.List{Sequence: s.Uint64()}, 1+s.uint64()>>3
+	for range n {
+		l.Set.Add(numbers.Range{First: next, End: next + 1})
+		next += 1 + s.uint64()>>8
+	}
+	return l
+}
+
+// numbered returns a header for n records.
+func (s source) numbered(n int) wire.Header {
+	h := s.header()
+	h.Numbers = s.list(n)
+	return h
+}
+
+func (s source) control() wire.Control {
+	c := wire.Control{Verb: wire.Verb(s.IntN(256)), Busy: s.bool(), Round: s.uint64(), ContentType: s.string()}
+	for range s.IntN(4) {
+		c.Numbers = append(c.Numbers, s.list(s.IntN(6)))
+	}
+	return c
 }
 
 func (s source) envelope() wire.Envelope {
@@ -47,14 +77,13 @@ func (s source) envelope() wire.Envelope {
 		ID: s.string(), Time: s.int64(), NotBefore: s.int64(), Payload: s.bytes(),
 		Ask: s.uint64(), Deadline: s.int64(), CacheKey: s.string(), Answer: s.uint64(),
 		Shared: s.bool(), Endless: s.bool(), CacheHit: s.bool(), ContentType: s.string(), Code: s.string(), Text: s.string(),
+		Run: s.uint64(), Attempt: s.int(), Blocked: s.bool(),
 	}
 	if e.CacheKey != "" {
 		e.CacheTTL = s.int64()
 	}
 	if e.Answer != 0 {
-		e.Seq, e.Step = s.uint64(), wire.Step(s.IntN(int(wire.Busy)))
-	} else if s.bool() {
-		e.Step = wire.Busy
+		e.Seq, e.Step = s.uint64(), wire.Step(s.IntN(int(wire.Stop)+1))
 	}
 	if s.bool() {
 		e.Header = map[string]string{}
@@ -70,6 +99,7 @@ func (s source) note() wire.Note {
 		Profile: wire.Profile{Born: s.int64(), Version: s.uint64(), Cache: s.bool(), Leaving: s.bool(), Gone: s.bool()},
 		Seq:     s.uint64(), Answers: s.uint64(), Clock: s.int64(), Ask: s.bool(), Ready: s.bool(), Alarm: s.bool(),
 	}
+	n.Format, n.Nodes, n.Breaks = s.int(), s.int(), s.uint64()
 	for range s.IntN(4) {
 		n.Subs = append(n.Subs, wire.Sub{ContentType: s.string(), Shared: s.bool(), Endless: s.bool()})
 	}
@@ -127,6 +157,9 @@ func roundTrip[T any, R record[T]](random func(source) T) func(*testing.T) {
 		s := source{rand.New(rand.NewPCG(1, 2))}
 		for range 500 {
 			h, records := s.header(), make([]T, s.IntN(5))
+			if s.bool() {
+				h.Numbers = s.list(len(records))
+			}
 			for i := range records {
 				records[i] = random(s)
 			}
@@ -140,6 +173,16 @@ func TestRecordsSurviveARoundTrip(t *testing.T) {
 	t.Run("Note", roundTrip(source.note))
 	t.Run("Entry", roundTrip(source.entry))
 	t.Run("Frame", roundTrip(source.frame))
+}
+
+func TestAControlSurvivesARoundTrip(t *testing.T) {
+	s := source{rand.New(rand.NewPCG(1, 2))}
+	var got wire.Control
+	for range 500 {
+		want := s.control()
+		require.NoError(t, got.Decode(want.Record()))
+		require.Equal(t, want, got)
+	}
 }
 
 func TestTimesOutOfRangeNeverWrap(t *testing.T) {
