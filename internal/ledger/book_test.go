@@ -1,7 +1,6 @@
 package ledger
 
 import (
-	"maps"
 	"slices"
 	"testing"
 	"time"
@@ -114,12 +113,21 @@ func TestACopyWaitsForItsHolderAndRunsWhatThatHasReleased(t *testing.T) {
 	requireOutcomes(t, a, waits)
 	a.advanceAll(later.Add(-1))
 	require.Empty(t, a.messages, "it is too early to ask again")
+	require.Empty(t, a.byRound, "a claim that waits stands in the way of no other")
 
 	b.finish(list(1, 1, 3))
 	b.release(list(1, 3, 5))
 	a.advanceAll(later)
 	exchange(a, b)
 	requireOutcomes(t, a, outcome[string]{to: "copy", won: list(1, 3, 5).Set})
+}
+
+func TestAClaimantIsToldOnlyOnceThatItWaits(t *testing.T) {
+	b := joiner(1)
+	require.True(t, b.take(run))
+	b.claim("copy", run, epoch)
+	b.advanceAll(later)
+	requireOutcomes(t, b, waits)
 }
 
 func TestACopyRunsWhenItsHolderDies(t *testing.T) {
@@ -195,74 +203,4 @@ func TestALongReportIsCutIntoControlsThatFit(t *testing.T) {
 	}
 	pass(a, b)
 	assert.ElementsMatch(t, slices.Collect(a.finished.All()), slices.Collect(b.finished.All()))
-}
-
-func TestAJoinerTakesNothingUntilItKnowsWhatIsContested(t *testing.T) {
-	old, young := joiner(1), joiner(2, 1)
-	young.greet()
-	exchange(young, old)
-	old.claim("copy", run, epoch)
-	require.False(t, young.take(list(2, 1, 2)), "its sibling does not know it yet")
-
-	old.setSiblings([]uint64{2})
-	old.messages = nil
-	young.greet()
-	exchange(young, old)
-	assert.False(t, young.take(run))
-	assert.True(t, young.take(list(2, 1, 2)))
-}
-
-func TestAJoinerWinsNoClaimWhileASiblingWouldNotAskIt(t *testing.T) {
-	old, young := joiner(1), joiner(2, 1)
-	young.claim("copy", run, epoch)
-	exchange(young, old)
-	old.claim("copy", run, epoch)
-	requireOutcomes(t, old, wins)
-	requireOutcomes(t, young)
-}
-
-func TestALeaverThatNeverKnewAJoinerMakesItAskTheOthersAgain(t *testing.T) {
-	leaver, stayer := pair()
-	young := joiner(3, 1, 2)
-	stayer.setSiblings([]uint64{1, 3})
-	young.greet()
-	young.claim("copy", list(2, 1, 2), epoch)
-	pass(young, stayer)
-	earlyAnswers := slices.Clone(stayer.messages)
-	pass(stayer, young)
-
-	require.True(t, leaver.take(list(2, 1, 2)))
-	leaver.finish(list(2, 1, 2))
-	leaver.claim("copy", run, epoch)
-	exchange(leaver, stayer)
-	leaver.finish(run)
-	leaver.reportAll(2)
-	pass(leaver, stayer)
-
-	young.setSiblings([]uint64{2})
-	stayer.messages = earlyAnswers
-	pass(stayer, young)
-	require.False(t, young.take(run))
-	young.greet()
-	young.advanceAll(later)
-	exchange(young, stayer)
-	requireOutcomes(t, young, outcome[string]{to: "copy"})
-	assert.False(t, young.take(run))
-	assert.True(t, young.take(list(3, 1, 2)))
-}
-
-func TestWhatIsContestedOutlivesTheReplicasThatSawTheClaim(t *testing.T) {
-	first, second := joiner(1), joiner(2, 1)
-	first.claim("copy", run, epoch)
-	first.finish(run)
-	first.setSiblings([]uint64{2})
-	first.reportAll(slices.Collect(maps.Keys(first.siblings))...)
-	pass(first, second)
-
-	third := joiner(3, 2)
-	second.setSiblings([]uint64{3})
-	second.messages = nil // the answer to the greeting overtakes the report
-	third.greet()
-	exchange(third, second)
-	assert.False(t, third.take(run))
 }

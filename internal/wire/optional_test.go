@@ -63,6 +63,12 @@ func TestDowngradeRemovesOnlyTheOptionalFields(t *testing.T) {
 	}
 }
 
+func TestDowngradeReadsNoOtherRecordAsAReply(t *testing.T) {
+	h, record := wire.Header{Kind: wire.Cache}, new(wire.Envelope{Run: 5}).Record()
+	body := wire.Bundle{Header: h, Records: [][]byte{record}}.Encode()
+	assert.Equal(t, body, wire.Downgrade(body))
+}
+
 func TestDowngradeLeavesACheckpointAlone(t *testing.T) {
 	body := encode(wire.Header{Optional: wire.Optional{Checkpoint: 1}}, wire.Envelope{})
 	assert.Equal(t, body, wire.Downgrade(body))
