@@ -15,8 +15,9 @@ import (
 func (s *Service) Emit(m Message) error { return s.Publish(context.Background(), m) }
 
 // Publish sends events, or responses made by [Service.NewResponse]. A nil error
-// means that an nsqd has accepted every one, so the program may exit. After an
-// error, some may have been sent.
+// means that an nsqd has accepted every one. After an error, some may have been
+// sent. Call [Service.Shutdown] before the program exits, because this instance
+// keeps multicast and direct events until their receivers have them.
 //
 // Each service that has subscribed to the content type before gets the event at
 // least once, even if it is down now; with [Broadcast], each live replica does.

@@ -214,8 +214,9 @@ func (s *Service) HandleMessage(m *nsq.Message) error {
 // this one has sent them.
 //
 // If time runs out, the handlers' context is cancelled, their unicast messages
-// go to other replicas, the other events become dead letters, and Shutdown returns ctx's error within 250 ms. After
-// it, methods return [ErrClosed]. A second Shutdown waits for the first.
+// go to other replicas, and Shutdown returns ctx's error within 250 ms. It takes
+// longer only while nsqd is accepting the dead letters that unfinished multicast
+// and direct events become. After it, methods return [ErrClosed]. A second Shutdown waits for the first.
 func (s *Service) Shutdown(ctx context.Context) error {
 	if s.invalid != nil {
 		return nil
@@ -262,5 +263,5 @@ func (s *Service) shutdown(ctx context.Context, l wait.Limit) error {
 	s.store.Close(wait.On(ctx), wait.On(late))
 	s.standby.Close()
 	s.ledger.Close()
-	return cmp.Or(stillRunning(err), s.instance.Close(ctx, late))
+	return errors.Join(stillRunning(err), s.instance.Close(ctx, late), s.delivery.Lost())
 }

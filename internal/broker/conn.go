@@ -15,6 +15,8 @@ import (
 	"time"
 
 	"github.com/nsqio/go-nsq"
+
+	"github.com/colonymq/colony/internal/pool"
 )
 
 const (
@@ -35,7 +37,7 @@ type conn struct {
 	socket      net.Conn
 	w           io.Writer // the socket, or TLS over it
 	r           *bufio.Reader
-	pooled      *[]byte
+	frame       []byte // the last that was read
 	maxFrame    int
 	maxReady    int
 	readTimeout time.Duration
@@ -170,8 +172,8 @@ func (c *conn) read() (kind int32, data []byte, err error) {
 	if size > int64(c.maxFrame) {
 		return 0, nil, fmt.Errorf("a frame of %d bytes exceeds nsqd's limit; is this nsqd's TCP port?", size)
 	}
-	var frame []byte
-	frame, c.pooled = newFrame(4 + int(size))
+	frame := pool.Get(4 + int(size))
+	c.frame = frame
 	if _, err := io.ReadFull(c.r, frame); err != nil {
 		return 0, nil, err
 	}

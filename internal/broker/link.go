@@ -9,6 +9,7 @@ import (
 
 	"github.com/nsqio/go-nsq"
 
+	"github.com/colonymq/colony/internal/pool"
 	"github.com/colonymq/colony/internal/wait"
 )
 
@@ -39,8 +40,8 @@ type Link struct {
 
 	mu            sync.Mutex
 	out           *bytes.Buffer
-	inFlight      map[nsq.MessageID]*[]byte // with its pooled buffer, if any
-	unsent        int                       // FINs in out, which nsqd still counts as in flight
+	inFlight      map[nsq.MessageID][]byte // with its frame
+	unsent        int                      // FINs in out, which nsqd still counts as in flight
 	ready         int
 	finishTimer   *time.Timer
 	touchTimer    *time.Timer // nil unless it is running
@@ -52,7 +53,7 @@ func newLink(c *conn, n *Node, limits *limits, feed *Feed) *Link {
 	l := &Link{
 		conn: c, Node: n, feed: feed, limits: limits,
 		wakeup: wait.NewWakeup(), drained: make(chan struct{}),
-		out: new(bytes.Buffer), inFlight: map[nsq.MessageID]*[]byte{},
+		out: new(bytes.Buffer), inFlight: map[nsq.MessageID][]byte{},
 	}
 	l.finishTimer = time.AfterFunc(finishDelay, l.wakeup.Send)
 	l.SetReady(feed.Ready)
@@ -84,15 +85,19 @@ func (l *Link) SetReady(n int) {
 
 // Recycle finishes a message and reuses its buffer. Nothing may read the body
 // afterwards.
-func (l *Link) Recycle(m *nsq.Message) {
+func (l *Link) Recycle(m *nsq.Message) { pool.Put(l.Detach(m)) }
+
+// Detach finishes a message, and returns the buffer that its body is in, for the
+// caller to give to [pool.Put]. It returns nil if the message was settled before.
+func (l *Link) Detach(m *nsq.Message) (frame []byte) {
 	if m.HasResponded() {
-		return
+		return nil
 	}
 	l.mu.Lock()
-	pooled := l.inFlight[m.ID]
+	frame = l.inFlight[m.ID]
 	l.mu.Unlock()
 	m.Finish()
-	freeFrame(pooled)
+	return frame
 }
 
 // OnFinish implements nsq.MessageDelegate.
@@ -230,7 +235,7 @@ func (l *Link) deliver(m *nsq.Message) {
 		l.mu.Unlock()
 		return
 	}
-	l.inFlight[m.ID] = l.pooled
+	l.inFlight[m.ID] = l.frame
 	if len(l.inFlight)+l.unsent >= l.ready {
 		l.saturated.Store(true)
 		if l.unsent > 0 {

@@ -89,12 +89,16 @@ func (bs *backlogs) credit(contentType string) *window.Credit {
 	return &bs.of(contentType).credit
 }
 
-// add gives a bundle to its subscription, now or when it can. If size is 0, the
-// records are in a buffer that will be used again.
-func (bs *backlogs) add(contentType string, b wire.Bundle, size int, via *broker.Node) {
-	if size > 0 && b.Due <= time.Now().UnixNano() && bs.pass(contentType, &b, size, via) {
-		return
+// take gives a new bundle to its subscription, now or when it can. frame is the pooled
+// buffer that the bundle is in, or nil.
+func (bs *backlogs) take(contentType string, b wire.Bundle, size int, frame []byte, via *broker.Node) {
+	if b.Due > time.Now().UnixNano() || !bs.pass(contentType, &b, size, frame, via) {
+		bs.add(contentType, b, via)
 	}
+}
+
+// add stores a copy of a bundle until it is due and has a subscription.
+func (bs *backlogs) add(contentType string, b wire.Bundle, via *broker.Node) {
 	body := b.Encode()
 	s := stored{body: body, via: via, due: b.Due, charge: charge(&b, len(body))}
 	bs.mu.Lock()
@@ -119,7 +123,7 @@ func charge(b *wire.Bundle, size int) int {
 }
 
 // pass gives a bundle to its subscription, and reports false if there is none.
-func (bs *backlogs) pass(contentType string, b *wire.Bundle, size int, via *broker.Node) bool {
+func (bs *backlogs) pass(contentType string, b *wire.Bundle, size int, frame []byte, via *broker.Node) bool {
 	bs.mu.Lock()
 	bl := bs.of(contentType)
 	sub := bl.sub
@@ -130,7 +134,7 @@ func (bs *backlogs) pass(contentType string, b *wire.Bundle, size int, via *brok
 	if sub != nil {
 		defer sub.passing.Done()
 		bl.credit.Use(charge(b, size))
-		sub.takeOwn(*b, size, via)
+		sub.takeOwn(*b, size, frame, via)
 	}
 	return sub != nil
 }
@@ -179,7 +183,7 @@ func (bs *backlogs) wake(bl *backlog) {
 
 	for _, s := range due {
 		b, _ := wire.Decode(s.body) // add has encoded it
-		sub.takeOwn(b, len(s.body), s.via)
+		sub.takeOwn(b, len(s.body), nil, s.via)
 	}
 }
 

@@ -10,6 +10,7 @@ import (
 	"github.com/colonymq/colony/internal/broker"
 	"github.com/colonymq/colony/internal/names"
 	"github.com/colonymq/colony/internal/numbers"
+	"github.com/colonymq/colony/internal/pool"
 	"github.com/colonymq/colony/internal/wire"
 )
 
@@ -52,8 +53,10 @@ type bundle struct {
 
 	// tracked says that the ledger holds the numbers for this bundle.
 	tracked bool
-	alarm   *time.Timer // set while it waits here because nsqd does not defer it
-	charge  int         // its share of the subscription's credit
+	claimed *wire.Bundle // if it has made a claim: all that it had then
+	frame   []byte       // its pooled buffer, if nsqd no longer holds it
+	alarm   *time.Timer  // set while it waits here because nsqd does not defer it
+	charge  int          // its share of the subscription's credit
 
 	jobs     []Job
 	pending  atomic.Int32 // jobs that are not concluded, and pins
@@ -167,11 +170,13 @@ func (b *bundle) complete(n int) {
 // respond settles the NSQ message, unless that has been done.
 func (b *bundle) respond(requeue bool) {
 	switch {
+	case b.message == nil && b.sub.queue.stopped.Load():
 	case b.message == nil:
+		pool.Put(b.frame)
 	case requeue:
 		b.message.RequeueWithoutBackoff(requeueDelay)
-	case b.sub.queue.stopped.Load():
-		b.message.Finish() // a worker may still be reading a job that was handed back
+	case b.sub.queue.stopped.Load() || b.claimed != nil:
+		b.message.Finish() // a worker or a sweep may still be reading the records
 	default:
 		b.link.Recycle(b.message)
 	}

@@ -19,6 +19,8 @@ type progress struct {
 	seen         bool // at the last sweep it had concluded jobs, and others
 	recorded     int  // how many were concluded when the ledger was last told
 	checkpointed int  // and at the last checkpoint
+
+	unopposed, copied numbers.Set // see copyUnopposed
 }
 
 // sweep is called with the bundles whose numbers this replica holds.
@@ -33,6 +35,8 @@ func (sub *Subscription) sweep(bundles []*bundle) {
 	for _, b := range sub.queue.listParked() {
 		if !b.link.Alive(now) {
 			sub.withdraw(b) // nsqd delivers it again
+		} else {
+			sub.copyUnopposed(b)
 		}
 	}
 }
@@ -65,13 +69,8 @@ func (sub *Subscription) checkpoint(b *bundle, jobs []*Job) {
 	next := wire.Bundle{Header: b.nextHeader(), Records: records(jobs)}
 	next.Numbers, next.Checkpoint = b.numbersOf(jobs), numbers.NewSequence()
 	sub.queue.expectCheckpoint(b, next.Checkpoint)
-	sub.engine.Outbox.Republish(sub.engine.Timeout, sub.privateDest(&next.Header), next.Encode(), time.Time{}, unheeded{})
+	sub.publishCopy(next, listenerFunc(func(error) {})) // a failure loses nothing
 }
-
-// unheeded is the listener of a publish whose failure loses nothing.
-type unheeded struct{}
-
-func (unheeded) Published(uint64, error) {}
 
 // receiveCheckpoint takes the first delivery of a checkpoint.
 func (sub *Subscription) receiveCheckpoint(c *bundle) {

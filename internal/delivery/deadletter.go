@@ -2,8 +2,10 @@ package delivery
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"strings"
 	"time"
 
@@ -24,8 +26,13 @@ func (sub *Subscription) deadLetter(jobs []*Job, records [][]byte, attempts int,
 	e.Logger.Error("colony: a message became a dead letter", "content_type", sub.contentType, "attempts", attempts, "error", cause)
 	e.DeadLettered(sub.contentType, len(records))
 
-	body := e.encodeDeadLetters(wire.Bundle{Header: jobs[0].bundle.Header, Records: records}, attempts, cause)
-	(&replacement{jobs: jobs, outcome: finished, dest: e.deadLetterDest(sub.contentType), body: body}).publish()
+	b := jobs[0].bundle
+	body := e.encodeDeadLetters(wire.Bundle{Header: b.Header, Records: records}, attempts, cause)
+	if b.message == nil {
+		e.publishOnlyCopy(sub.contentType, len(records), body, func(bool) { b.conclude(jobs, finished) })
+	} else {
+		(&replacement{jobs: jobs, outcome: finished, dest: e.deadLetterDest(sub.contentType), body: body}).publish()
+	}
 }
 
 func (e *Engine) deadLetterDest(contentType string) outbox.Dest {
@@ -54,53 +61,66 @@ func (e *Engine) stoppedHandling() error {
 // abandon disposes of messages that only this instance could handle. The callers of
 // requests are told, and events become dead letters, in as few bundles as it can.
 func (e *Engine) abandon(contentType string, list []stored, cause error) {
+	bundles := make([]wire.Bundle, len(list))
+	for i, s := range list {
+		bundles[i], _ = wire.Decode(s.body) // it has been encoded here
+	}
+	slices.SortStableFunc(bundles, compareOrigins)
+
 	var events wire.Bundle
-	size, room := 0, min(e.Broker.MaxMessage()/2, maxMerged)
+	total, size, room := 0, 0, min(e.Broker.MaxMessage()/2, maxMerged)
 	flush := func() {
 		if n := len(events.Records); n > 0 {
-			(&abandoned{e, contentType, n, e.encodeDeadLetters(events, events.Attempts, cause)}).publish()
+			e.publishOnlyCopy(contentType, n, e.encodeDeadLetters(events, events.Attempts, cause), func(accepted bool) {
+				if accepted {
+					e.DeadLettered(contentType, n)
+				}
+			})
+			total += n
 		}
 	}
-	for _, s := range list {
-		b, _ := wire.Decode(s.body) // it has been encoded here
-		if size += len(s.body); size > room || b.Token != events.Token || b.Scope != events.Scope || b.Attempts != events.Attempts || len(events.Records) == 0 {
-			flush()
-			events, size = wire.Bundle{Header: b.Header}, len(s.body)
-		}
+	for _, b := range bundles {
 		for _, record := range b.Records {
 			var envelope wire.Envelope
 			if envelope.Decode(record) == nil && envelope.Ask != 0 {
 				e.Outbox.Notify(wire.Replies, b.Token, &wire.Envelope{Answer: envelope.Ask, Step: wire.Lost})
-			} else {
-				events.Records = append(events.Records, record)
+				continue
 			}
+			if size += len(record) + 4; size > room || len(events.Records) == 0 || compareOrigins(b, events) != 0 {
+				flush()
+				events, size = wire.Bundle{Header: b.Header}, len(record)+4
+			}
+			events.Records = append(events.Records, record)
 		}
 	}
-	flush()
-}
-
-// abandoned is a bundle of abandoned events on its way to the dead letters.
-type abandoned struct {
-	engine      *Engine
-	contentType string
-	count       int
-	body        []byte
-}
-
-func (a *abandoned) publish() {
-	a.engine.Outbox.Republish(a.engine.Timeout, a.engine.deadLetterDest(a.contentType), a.body, time.Time{}, a)
-}
-
-// Published implements outbox.Listener.
-func (a *abandoned) Published(_ uint64, err error) {
-	switch log := a.engine.Logger.With("content_type", a.contentType, "count", a.count); {
-	case err == nil:
-		log.Error("colony: messages for this instance outlived their handler, and became dead letters")
-		a.engine.DeadLettered(a.contentType, a.count)
-	case a.engine.mayRepeat(err):
-		a.publish()
-	default:
-		log.Error("colony: messages for this instance outlived their handler, and are lost", "error", err)
-		a.engine.Dropped(a.contentType, a.count)
+	if flush(); total > 0 {
+		e.Logger.Error("colony: messages for this instance outlived their handler, and became dead letters", "content_type", contentType, "count", total)
 	}
+}
+
+// compareOrigins returns 0 for bundles whose dead letters can share a header.
+func compareOrigins(a, b wire.Bundle) int {
+	return cmp.Or(cmp.Compare(a.Token, b.Token), cmp.Compare(a.Scope, b.Scope), cmp.Compare(a.Attempts, b.Attempts))
+}
+
+// publishOnlyCopy publishes dead letters that nsqd would not deliver again, and keeps
+// trying until the instance shuts down.
+func (e *Engine) publishOnlyCopy(contentType string, n int, body []byte, done func(accepted bool)) {
+	e.unsafe.Add(1)
+	e.Outbox.Republish(e.Timeout, e.deadLetterDest(contentType), body, time.Time{}, listenerFunc(func(err error) {
+		defer e.unsafe.Add(-1)
+		switch {
+		case errors.Is(err, context.DeadlineExceeded) && !e.leaving():
+			e.publishOnlyCopy(contentType, n, body, done)
+			return
+		case err != nil:
+			e.Logger.Error("colony: messages for this instance are lost, because their dead letters could not be published",
+				"content_type", contentType, "count", n, "error", err)
+			e.Dropped(contentType, n)
+			if e.leaving() {
+				e.lost.Add(int64(n))
+			}
+		}
+		done(err == nil)
+	}))
 }

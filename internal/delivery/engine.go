@@ -16,6 +16,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"log/slog"
 	"maps"
 	"slices"
@@ -66,6 +67,7 @@ type Ledger interface {
 	Prepare()
 	Take(numbers.List) bool
 	Claim(ledger.Claimant, numbers.List)
+	Unopposed(ledger.Claimant) numbers.Set
 	Withdraw(ledger.Claimant) (unfinished numbers.Set, ok bool)
 	Finish(numbers.List)
 	Release(numbers.List)
@@ -97,6 +99,8 @@ type Engine struct {
 	channels         atomic.Uint64 // numbers the multicast channels
 	retries, letters *numbers.Counter
 	backlogs         backlogs
+	// These count the dead letters of which nsqd has no other copy.
+	unsafe, lost atomic.Int64
 
 	accepting     context.Context // ends at StopAccepting
 	stopAccepting context.CancelFunc
@@ -178,8 +182,8 @@ func (e *Engine) StopAccepting() (subscribed bool) {
 func (e *Engine) leaving() bool { return e.accepting.Err() != nil }
 
 // Drain closes every subscription. Running handlers get until ctx ends, and if
-// one needs longer, Drain returns ctx's error. It returns when late ends, at
-// the latest.
+// one needs longer, Drain returns ctx's error. It returns when late ends, unless
+// nsqd is still accepting the dead letters of messages that exist nowhere else.
 func (e *Engine) Drain(ctx, late context.Context) (err error) {
 	subs := e.subscriptions()
 	for _, sub := range subs {
@@ -189,7 +193,21 @@ func (e *Engine) Drain(ctx, late context.Context) (err error) {
 		if wait.On(late).For(sub.closed) != nil || sub.interrupted.Load() {
 			err = ctx.Err()
 		}
+		<-sub.emptied
 	}
 	e.backlogs.close()
+	// Each of these publishes ends by itself within Timeout.
+	for e.unsafe.Load() > 0 && (late.Err() == nil || e.Roster.Err() == nil) {
+		time.Sleep(time.Millisecond)
+	}
 	return err
+}
+
+// Lost fails if messages that only this instance had have become neither finished nor
+// dead letters. Call it once the outbox is closed.
+func (e *Engine) Lost() error {
+	if n := e.lost.Load(); n > 0 {
+		return fmt.Errorf("%d multicast or direct events are lost, because NSQ did not take their dead letters", n)
+	}
+	return nil
 }

@@ -77,14 +77,6 @@ func (q *queue) handBackRest(b *bundle) bool {
 	return len(unstarted) > 0
 }
 
-// handBackWaiting hands back every job that no worker has taken.
-func (q *queue) handBackWaiting() {
-	q.mu.Lock()
-	unstarted := q.remove(func(*bundle) bool { return true })
-	q.unlock()
-	q.giveUp(unstarted, math.MaxInt)
-}
-
 // shouldHandBack reports whether a job that a worker has taken, but cannot
 // start, should be handed back.
 func (q *queue) shouldHandBack(b *bundle) bool {

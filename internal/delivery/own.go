@@ -25,7 +25,7 @@ func (e *Engine) ReceiveDirect(via *broker.Node, b wire.Bundle, size int) {
 	case credit.Overdrawn(): // nobody would send it again
 		e.abandon(b.ContentType, []stored{{body: b.Encode()}}, errOverdrawn)
 	case e.Window.Admit(&b.Header, size, credit):
-		e.backlogs.add(b.ContentType, b, size, via)
+		e.backlogs.take(b.ContentType, b, size, nil, via)
 	}
 }
 
@@ -43,15 +43,15 @@ func (sub *Subscription) receiveMulticast(b *bundle) {
 		sub.admit(b)
 		return
 	default:
-		e.backlogs.add(sub.contentType, b.Bundle, b.size, b.link.Node)
+		e.backlogs.take(sub.contentType, b.Bundle, b.size, b.link.Detach(b.message), b.link.Node)
 	}
 	b.message.Finish()
 	sub.queue.passed(b.link)
 }
 
 // takeOwn queues a bundle from the backlog, which has charged it to the credit.
-func (sub *Subscription) takeOwn(decoded wire.Bundle, size int, via *broker.Node) {
-	b := &bundle{Bundle: decoded, sub: sub, size: size, charge: charge(&decoded, size), arrived: time.Now()}
+func (sub *Subscription) takeOwn(decoded wire.Bundle, size int, frame []byte, via *broker.Node) {
+	b := &bundle{Bundle: decoded, sub: sub, size: size, frame: frame, charge: charge(&decoded, size), arrived: time.Now()}
 	switch b.from = OriginOf(&b.Header, via); b.Scope {
 	case wire.ToInstance:
 		b.topic = names.Inbox(sub.engine.Self.Token)
@@ -66,12 +66,13 @@ func (sub *Subscription) takeOwn(decoded wire.Bundle, size int, via *broker.Node
 // requeueOwn returns settled jobs to the backlog.
 func (sub *Subscription) requeueOwn(jobs []*Job, h wire.Header) {
 	b := jobs[0].bundle
-	if b.message != nil && sub.credit.Overdrawn() { // no sender would wait for room
+	// No sender would wait for room, for plain messages or those that the topic has kept.
+	if b.message != nil && sub.credit.Overdrawn() && (b.Numbers.Sequence == 0 || b.link.LocalTime(b.message.Timestamp).Before(sub.started)) {
 		sub.deadLetter(jobs, records(jobs), h.Attempts, errOverdrawn)
 		return
 	}
 	h.Optional = wire.Optional{}
-	sub.engine.backlogs.add(sub.contentType, wire.Bundle{Header: h, Records: records(jobs)}, 0, b.from.Via)
+	sub.engine.backlogs.add(sub.contentType, wire.Bundle{Header: h, Records: records(jobs)}, b.from.Via)
 	b.conclude(jobs, moved)
 }
 

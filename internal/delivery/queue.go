@@ -49,7 +49,7 @@ type queue struct {
 	started int         // envelopes that workers have taken since the last tick
 	pace    int         // envelopes per tick, lately
 	paused  bool        // RDY is 0 until a worker comes back
-	pool
+	workerPool
 	parking
 }
 

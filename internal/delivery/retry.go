@@ -1,7 +1,6 @@
 package delivery
 
 import (
-	"context"
 	"errors"
 	"slices"
 	"time"
@@ -90,8 +89,8 @@ func (sub *Subscription) replace(jobs []*Job, outcome state, next wire.Bundle) {
 	}
 }
 
-// promote publishes a standby copy for this service, in the place of its original.
-func (sub *Subscription) promote(b wire.Bundle, listener outbox.Listener) {
+// publishCopy publishes a bundle for this service, without settling any job.
+func (sub *Subscription) publishCopy(b wire.Bundle, listener outbox.Listener) {
 	b.Requeued = true
 	sub.engine.Outbox.Republish(sub.engine.Timeout, sub.privateDest(&b.Header), b.Encode(), wire.Time(b.Due), listener)
 }
@@ -126,17 +125,12 @@ func (r *replacement) publish() {
 // Published implements outbox.Listener.
 func (r *replacement) Published(_ uint64, err error) {
 	b := r.jobs[0].bundle
-	switch sub, onlyCopy := b.sub, b.message == nil; {
-	case err == nil:
+	if err == nil {
 		b.conclude(r.jobs, r.outcome)
 		return
-	case onlyCopy && sub.engine.mayRepeat(err):
-		r.publish()
-		return
-	case onlyCopy:
-		sub.engine.Logger.Error("colony: lost a message for this instance that could not be published again", "content_type", sub.contentType, "error", err)
-	case !errors.Is(err, broker.ErrClosed):
-		sub.engine.Logger.Warn("colony: could not publish a retry or dead letter; nsqd will deliver its bundle again", "topic", b.topic, "error", err)
+	}
+	if !errors.Is(err, broker.ErrClosed) {
+		b.sub.engine.Logger.Warn("colony: could not publish a retry or dead letter; nsqd will deliver its bundle again", "topic", b.topic, "error", err)
 	}
 	if r.outcome == finished { // or else they are released already
 		b.release(r.jobs)
@@ -144,7 +138,7 @@ func (r *replacement) Published(_ uint64, err error) {
 	b.conclude(r.jobs, failed)
 }
 
-// mayRepeat reports whether a publish that has failed is worth another try.
-func (e *Engine) mayRepeat(err error) bool {
-	return errors.Is(err, context.DeadlineExceeded) && !e.leaving()
-}
+// A listenerFunc is an outbox.Listener for one message.
+type listenerFunc func(error)
+
+func (f listenerFunc) Published(_ uint64, err error) { f(err) }

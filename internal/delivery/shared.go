@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"github.com/colonymq/colony/internal/numbers"
+	"github.com/colonymq/colony/internal/roster"
 	"github.com/colonymq/colony/internal/wire"
 )
 
@@ -35,6 +36,7 @@ func (sub *Subscription) receiveShared(b *bundle) {
 		sub.admit(b)
 	default:
 		b.Doubtful = true
+		b.claimed = &wire.Bundle{Header: b.nextHeader(), Records: b.Records}
 		sub.queue.park(b)
 		sub.engine.Ledger.Claim((*claimant)(b), b.Numbers)
 	}
@@ -77,6 +79,11 @@ func (c *claimant) Won(won numbers.Set) {
 		c.run()
 		return
 	}
+	if e := b.sub.engine; e.Roster.View().Outdated(&roster.Audience{ContentType: b.sub.contentType, Service: e.Self.Name}) {
+		b.Crashes += int(b.message.Attempts) - 1 // a copy in version 1 could not carry the count
+		c.run()
+		return
+	}
 	b.Crashes++
 	if h, sub := b.history(), b.sub; sub.isPoison(h) || sub.mustIsolate(h) || sub.engine.leaving() {
 		c.run() // it will be published again in any case
@@ -84,8 +91,7 @@ func (c *claimant) Won(won numbers.Set) {
 	}
 	// nsqd's own count also rises with requeues and restarts, so the bundle must carry
 	// the crash before it runs, in case it causes another.
-	next := wire.Bundle{Header: b.nextHeader(), Records: b.Records}
-	b.sub.engine.Outbox.Republish(b.sub.engine.Timeout, b.sub.privateDest(&next.Header), next.Encode(), time.Time{}, c)
+	b.sub.publishCopy(wire.Bundle{Header: b.nextHeader(), Records: b.Records}, c)
 }
 
 // Published implements outbox.Listener, for the copy that counts a crash.
@@ -103,6 +109,22 @@ func (c *claimant) run() {
 	b := (*bundle)(c)
 	b.sub.queue.unpark(b)
 	b.sub.admit(b)
+}
+
+// copyUnopposed publishes the envelopes of a bundle that wait only because a replica
+// holds others, which may last as long as a handler runs. The bundle keeps its claim,
+// which shrinks as the copy is finished.
+func (sub *Subscription) copyUnopposed(b *bundle) {
+	p, unopposed := &b.progress, sub.engine.Ledger.Unopposed((*claimant)(b))
+	// Those that were not unopposed at the last sweep may be about to run elsewhere.
+	free := unopposed.Intersect(p.unopposed).Subtract(p.copied)
+	if p.unopposed = unopposed; len(free) == 0 {
+		return
+	}
+	p.copied.Add(free...)
+	next := *b.claimed
+	next.Narrow(free)
+	sub.publishCopy(next, listenerFunc(func(error) {})) // after a failure they wait with the rest
 }
 
 // withdraw ends the claim of a parked bundle, and reports whether it had one. If so,

@@ -16,12 +16,8 @@ import (
 	"github.com/colonymq/colony/internal/wire"
 )
 
-const (
-	// closeTimeout is how long a closing subscription waits for one answer of nsqd.
-	closeTimeout = 750 * time.Millisecond
-	// deadLetterRate is how many bytes a second a drain expects to publish.
-	deadLetterRate = 128 << 20
-)
+// closeTimeout is how long a closing subscription waits for one answer of nsqd.
+const closeTimeout = 750 * time.Millisecond
 
 // Options are the settings of one subscription.
 type Options struct {
@@ -49,6 +45,7 @@ type Subscription struct {
 	contentType         string
 	topic, privateTopic string
 	options             Options
+	started             time.Time
 	handler             Handler
 	deadLetters         bool // the content type is that of some service's dead letters
 
@@ -64,6 +61,7 @@ type Subscription struct {
 	ctx         context.Context // of the handlers; it ends when they are out of time
 	cancel      context.CancelFunc
 	draining    sync.Once
+	emptied     chan struct{} // closed when the backlog has all that only this instance could handle
 	closed      chan struct{}
 	interrupted atomic.Bool // a handler ran out of time
 }
@@ -72,7 +70,7 @@ func newSubscription(e *Engine, contentType string, o Options, h Handler) *Subsc
 	sub := &Subscription{
 		engine: e, contentType: contentType, options: o, handler: h, deadLetters: names.IsDeadLetters(contentType),
 		topic: e.Self.Space.Topic(contentType), privateTopic: e.Self.Space.Private(e.Self.Name, contentType),
-		subscribed: make(chan struct{}), closed: make(chan struct{}),
+		subscribed: make(chan struct{}), emptied: make(chan struct{}), closed: make(chan struct{}), started: time.Now(),
 	}
 	sub.ctx, sub.cancel = context.WithCancel(context.Background())
 	config := queueConfig{
@@ -105,7 +103,7 @@ func (sub *Subscription) start(l wait.Limit) error {
 	}
 	for _, topic := range topics {
 		if !sub.options.Broadcast && names.IsDurable(topic) {
-			sub.collectors = append(sub.collectors, e.Standby.Collect(standby.Queue{Topic: topic, Channel: feed.Channel, Promote: sub.promote}))
+			sub.collectors = append(sub.collectors, e.Standby.Collect(standby.Queue{Topic: topic, Channel: feed.Channel, Promote: sub.publishCopy}))
 		}
 	}
 	close(sub.subscribed)
@@ -165,18 +163,16 @@ func (sub *Subscription) drain(ctx context.Context) {
 		}
 	}
 	sub.eachFeed(late, (*broker.Subscription).Drain)
-	sub.engine.backlogs.detach(sub)
 	sub.queue.drain()
-	if deadline, ok := ctx.Deadline(); ok {
-		// A large backlog cannot become dead letters within the grace period alone.
-		reserve := time.Duration(sub.credit.Used()) * time.Second / deadLetterRate
-		defer time.AfterFunc(time.Until(deadline)-reserve, sub.queue.handBackWaiting).Stop()
-	}
 
 	var err error
+	if sub.handler.Reader == nil && sub.engine.leaving() {
+		err = sub.queue.awaitSettled(wait.On(ctx)) // meanwhile retries that fall due still run
+	}
+	sub.engine.backlogs.detach(sub)
 	if sub.handler.Reader != nil {
 		err = sub.handler.Reader.drain(ctx, sub)
-	} else {
+	} else if err == nil {
 		err = sub.queue.awaitSettled(wait.On(ctx))
 	}
 	if err != nil {
@@ -184,6 +180,7 @@ func (sub *Subscription) drain(ctx context.Context) {
 	}
 	sub.cancel()
 	sub.queue.stop()
+	close(sub.emptied)
 	_ = sub.queue.awaitSettled(wait.On(late)) // closing the feeds requeues what is left
 	sub.handBackParked()                      // only now is it known what this replica has finished
 	_ = sub.queue.awaitSettled(wait.On(late))

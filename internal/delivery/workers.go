@@ -8,8 +8,8 @@ import (
 // idleTimeout is the longest that a worker sleeps before it ends.
 const idleTimeout = 5 * time.Second
 
-// pool is the part of a queue that counts its workers. The queue's lock guards it.
-type pool struct {
+// workerPool is the part of a queue that counts its workers. The queue's lock guards it.
+type workerPool struct {
 	wake     sync.Cond
 	running  int
 	busy     int  // workers that have a task

@@ -19,7 +19,8 @@ type claim[C comparable] struct {
 	round    uint64          // 0 between rounds
 	answered map[uint64]bool // the siblings that have no objection in this round
 	askAt    time.Time
-	waiting  bool // it has met another copy
+	waiting  bool        // it has met another copy
+	opposed  numbers.Set // what the replica holds that has last made it wait
 }
 
 // An outcome is news for the maker of a claim.
@@ -65,6 +66,7 @@ func (b *book[C]) advance(c *claim[C], now time.Time) {
 		b.resolve(c)
 		return
 	case c.Set.Overlaps(b.held[c.Sequence]):
+		c.opposed = c.Set.Intersect(b.held[c.Sequence])
 		b.yield(c, now)
 		return
 	case c.round == 0 && now.Before(c.askAt):
@@ -124,17 +126,36 @@ func (b *book[C]) receive(from uint64, c *wire.Control, now time.Time) {
 		for _, l := range c.Numbers {
 			b.judge(from, c.Round, l, now)
 		}
-	case wire.Finished, wire.Verdict:
+	case wire.Finished:
 		for _, l := range c.Numbers {
 			b.finished.Add(l)
 		}
-		if own := b.byRound[c.Round]; own != nil {
-			if own.answered[from] = !c.Busy; c.Busy {
-				b.yield(own, now.Add(askAgainAfter))
-			}
-			b.advance(own, now)
+	case wire.Verdict:
+		if len(c.Numbers) == 2 {
+			b.judged(from, c.Round, c.Busy, c.Numbers[0], c.Numbers[1].Set, now)
 		}
 	}
+}
+
+// judged takes a sibling's answer to a claim.
+func (b *book[C]) judged(by, round uint64, busy bool, finished numbers.List, held numbers.Set, now time.Time) {
+	b.finished.Add(finished)
+	if own := b.byRound[round]; own != nil {
+		if own.answered[by] = !busy; busy {
+			own.opposed = held
+			b.yield(own, now.Add(askAgainAfter))
+		}
+		b.advance(own, now)
+	}
+}
+
+// unopposed returns the numbers of a claim that wait only because a replica holds
+// others of the same claim.
+func (b *book[C]) unopposed(by C) numbers.Set {
+	if c := b.claims[by]; c != nil && c.Set.Overlaps(c.opposed) {
+		return c.Set.Subtract(c.opposed)
+	}
+	return nil
 }
 
 // judge records a sibling's claim, and answers it. Of two claims that meet, the one
@@ -142,7 +163,8 @@ func (b *book[C]) receive(from uint64, c *wire.Control, now time.Time) {
 func (b *book[C]) judge(from, round uint64, l numbers.List, now time.Time) {
 	b.contested.Add(l)
 	finished := numbers.List{Sequence: l.Sequence, Set: l.Set.Intersect(b.finished.Of(l.Sequence))}
-	busy := l.Set.Overlaps(b.held[l.Sequence])
+	held := numbers.List{Sequence: l.Sequence, Set: l.Set.Intersect(b.held[l.Sequence])}
+	busy := len(held.Set) > 0
 	for _, own := range b.byRound {
 		switch {
 		case own.Sequence != l.Sequence || !own.Set.Overlaps(l.Set):
@@ -152,5 +174,5 @@ func (b *book[C]) judge(from, round uint64, l numbers.List, now time.Time) {
 			b.yield(own, now.Add(askAgainAfter))
 		}
 	}
-	b.send(from, wire.Control{Verb: wire.Verdict, Round: round, Busy: busy, Numbers: []numbers.List{finished}})
+	b.send(from, wire.Control{Verb: wire.Verdict, Round: round, Busy: busy, Numbers: []numbers.List{finished, held}})
 }

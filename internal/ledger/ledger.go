@@ -174,6 +174,14 @@ func (l *Ledger) Claim(c Claimant, list numbers.List) {
 	l.book.claim(c, list, time.Now())
 }
 
+// Unopposed returns the numbers of a claim that wait only because a replica holds
+// others of the same claim.
+func (l *Ledger) Unopposed(c Claimant) numbers.Set {
+	l.lock()
+	defer l.unlock()
+	return l.book.unopposed(c)
+}
+
 // Withdraw ends a claim, and returns its numbers that are not finished. It reports
 // false if the claimant has been or is being told that it has won.
 func (l *Ledger) Withdraw(c Claimant) (unfinished numbers.Set, ok bool) {

@@ -67,6 +67,7 @@ func (r *Roster) updateAttachments() {
 		// The peers are to avoid the node, and to repeat the calls that it may have lost.
 		r.table.updateBreaks(r.config.Token, r.table.members[r.config.Token].breaks+1)
 		r.view.Store(nil)
+		r.detached = time.Now()
 		for n := range ids {
 			if links[n] != nil { // or else the note would make them think that this instance is there
 				notes = append(notes, r.composeLocked(n, r.topic, wire.Note{}))
@@ -95,12 +96,20 @@ func (r *Roster) syncAttachment(ctx context.Context, at *attachment) {
 			return
 		}
 	}
+	var away time.Duration
 	r.mu.Lock()
 	if ctx.Err() == nil && r.attachments[at.node] == at {
+		if len(*r.synced.Load()) == 0 && slices.ContainsFunc(r.profileLocked().Subs, func(s wire.Sub) bool { return !s.Shared }) {
+			away = time.Since(r.detached)
+		}
 		r.synced.Store(new(append(slices.Clone(*r.synced.Load()), at)))
 	}
 	r.mu.Unlock()
 	r.changed.Broadcast()
+	if away > absenceTimeout {
+		r.config.Logger.Warn("colony: this instance was out of reach; multicast events are not repeated by senders that started or stopped meanwhile",
+			"for", away.Round(time.Second))
+	}
 }
 
 // handshake sends this instance's profile to the peers on a node, and waits for

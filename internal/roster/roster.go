@@ -81,6 +81,7 @@ type Roster struct {
 	attachments map[*broker.Node]*attachment
 	rounds      map[*round[*broker.Node]]struct{}
 	seq         uint64
+	detached    time.Time // when an attachment last ended
 }
 
 // New returns a Roster that follows the cluster once that is started.

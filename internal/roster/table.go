@@ -20,6 +20,8 @@ const (
 	// LostTTL is how long the table remembers a member that went without a goodbye,
 	// so that it can be told what it has missed if it returns.
 	LostTTL = 10 * time.Minute
+	// DormantTTL is how long a multicast subscription that has ended may be resumed.
+	DormantTTL = 30 * time.Second
 )
 
 // A table is what one instance knows about every member, itself included. It
@@ -67,7 +69,7 @@ func (t *table[N]) updateProfile(h *wire.Header, p wire.Profile, now time.Time) 
 	if _, left := t.tombstones[h.Token]; left || r != nil && r.Version >= p.Version {
 		return false
 	}
-	m := &Member{Token: h.Token, Name: h.Name, ID: h.ID, Profile: p, everConsumed: map[string]bool{}}
+	m := &Member{Token: h.Token, Name: h.Name, ID: h.ID, Profile: p, everConsumed: map[string]bool{}, dormant: map[string]time.Time{}}
 	if r == nil {
 		r = &record[N]{on: map[N]presence{}}
 		t.members[h.Token] = r
@@ -75,6 +77,13 @@ func (t *table[N]) updateProfile(h *wire.Header, p wire.Profile, now time.Time) 
 	} else {
 		for contentType := range r.everConsumed {
 			m.everConsumed[contentType] = true
+			since := r.dormant[contentType]
+			if r.Multicast(contentType) {
+				since = now
+			}
+			if _, subscribed := m.Sub(contentType); !subscribed && now.Sub(since) < DormantTTL {
+				m.dormant[contentType] = since
+			}
 		}
 	}
 	for _, sub := range p.Subs {

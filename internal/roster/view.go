@@ -17,6 +17,7 @@ type Member struct {
 	wire.Profile
 
 	everConsumed map[string]bool
+	dormant      map[string]time.Time // its multicast subscriptions that have ended, and when
 }
 
 // Sub returns the member's subscription to a content type.
@@ -26,6 +27,18 @@ func (m *Member) Sub(contentType string) (wire.Sub, bool) {
 		return wire.Sub{}, false
 	}
 	return m.Subs[i], true
+}
+
+// Multicast reports whether the member wants its own copy of a content type.
+func (m *Member) Multicast(contentType string) bool {
+	sub, ok := m.Sub(contentType)
+	return ok && !sub.Shared
+}
+
+// Dormant reports whether the member has ended a multicast subscription within
+// DormantTTL, and so may be between two calls of Consume.
+func (m *Member) Dormant(contentType string) bool {
+	return time.Since(m.dormant[contentType]) < DormantTTL
 }
 
 // Outdated reports whether the member reads only version 1 of the wire format.
@@ -100,6 +113,11 @@ func (t *table[N]) view(self uint64) *View {
 }
 
 func (v *View) addMulticast(m *Member) {
+	for contentType := range m.dormant {
+		if !m.Outdated() {
+			v.multicast[contentType] = append(v.multicast[contentType], m)
+		}
+	}
 	for _, sub := range m.Subs {
 		if !sub.Shared && !m.Outdated() {
 			v.multicast[sub.ContentType] = append(v.multicast[sub.ContentType], m)
@@ -116,7 +134,7 @@ func byAge(a, b *Member) int {
 func (v *View) Consumers(contentType string) []Consumer { return v.consumers[contentType] }
 
 // Multicast returns the instances that each want their own copy of a content type.
-// Among them are those that have lately gone without a goodbye, and may return.
+// Among them are those that may return: the lost and the [Member.Dormant].
 // The caller must not change the slice.
 func (v *View) Multicast(contentType string) []*Member { return v.multicast[contentType] }
 

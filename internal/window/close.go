@@ -1,7 +1,9 @@
 package window
 
 import (
+	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"maps"
 	"slices"
@@ -11,6 +13,8 @@ import (
 	"github.com/colonymq/colony/internal/wait"
 	"github.com/colonymq/colony/internal/wire"
 )
+
+var errSilent = errors.New("it does not answer")
 
 // Collect waits until this instance has every multicast and direct message that
 // the others have sent it, or for a lease. They must know that it is leaving.
@@ -85,7 +89,7 @@ func (w *Window) flushed(token uint64) {
 }
 
 // Close waits until the live receivers have acknowledged all that is kept, and then
-// stops. It fails if ctx ends while one still lacks an event or a request.
+// stops. It fails if one of them may still lack an event or a request.
 func (w *Window) Close(ctx context.Context) (err error) {
 	w.mu.Lock()
 	w.awaiting = true
@@ -107,11 +111,13 @@ func (w *Window) Close(ctx context.Context) (err error) {
 	w.mu.Lock()
 	for _, s := range w.sequences {
 		for token, r := range s.sender.receivers {
-			if l := (loss{token, r.owed.Len()}); l.count > 0 && !r.expired && s.Kind == wire.Messages && !view.SaidGoodbye(token) {
-				reports = append(reports, func() { w.logLoss(view, s, l); w.Dropped(s.Audience.ContentType, l.count) })
-				if r.waitedFor() {
-					err = fmt.Errorf("%s had not acknowledged its messages: %w", describe(view, token), ctx.Err())
-				}
+			p, l := presenceIn(view, token, s.Audience), loss{token, r.owed.Len()}
+			if l.count == 0 || r.expired || s.Kind != wire.Messages || view.SaidGoodbye(token) || p != live && view.Knows(token) {
+				continue
+			}
+			reports = append(reports, func() { w.logLoss(view, s, l); w.Dropped(s.Audience.ContentType, l.count) })
+			if p == live {
+				err = fmt.Errorf("%s has not acknowledged its messages: %w", describe(view, token), cmp.Or(ctx.Err(), errSilent))
 			}
 		}
 	}

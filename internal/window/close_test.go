@@ -121,7 +121,7 @@ func TestCloseGivesUpOnASilentReceiverWithinALease(t *testing.T) {
 		require.NoError(t, p.keep())
 		start := time.Now()
 
-		assert.NoError(t, p.windows[ant].Close(t.Context()))
+		assert.ErrorIs(t, p.windows[ant].Close(t.Context()), errSilent)
 		assert.LessOrEqual(t, time.Since(start), roster.Lease)
 		assert.EqualValues(t, perBundle, p.dropped.Load())
 	})

@@ -1,13 +1,13 @@
 package window
 
 import (
-	"bytes"
 	"fmt"
 	"slices"
 	"sync/atomic"
 	"time"
 
 	"github.com/colonymq/colony/internal/numbers"
+	"github.com/colonymq/colony/internal/pool"
 	"github.com/colonymq/colony/internal/roster"
 	"github.com/colonymq/colony/internal/wait"
 	"github.com/colonymq/colony/internal/wire"
@@ -35,7 +35,7 @@ func (w *Window) Keep(s *Sequence, r numbers.Range, body []byte) (kept bool, err
 	if len(to) == 0 || view.Outdated(s.Audience) {
 		return false, nil
 	}
-	body, now := bytes.Clone(body), time.Now()
+	body, now := append(pool.Get(len(body))[:0], body...), time.Now()
 
 	w.mu.Lock()
 	defer w.mu.Unlock()
@@ -53,24 +53,32 @@ func (w *Window) Keep(s *Sequence, r numbers.Range, body []byte) (kept bool, err
 // targets appends the instances that get their own copy of what goes to an audience.
 func targets(view *roster.View, a *roster.Audience, to []target) []target {
 	if a.Instance != 0 {
-		return append(to, target{a.Instance, presenceIn(view, a.Instance)})
+		return append(to, target{a.Instance, presenceIn(view, a.Instance, a)})
 	}
 	for _, m := range view.Multicast(a.ContentType) {
-		if a.Service == "" || a.Service == m.Name {
-			to = append(to, target{m.Token, presenceIn(view, m.Token)})
+		if p := presenceIn(view, m.Token, a); p != left && (a.Service == "" || a.Service == m.Name) {
+			to = append(to, target{m.Token, p})
 		}
 	}
 	return to
 }
 
-func presenceIn(view *roster.View, token uint64) presence {
-	switch {
-	case view.Knows(token): // after a goodbye too, since that can overtake the last acknowledgements
-		return live
-	case view.SaidGoodbye(token):
-		return left
+func presenceIn(view *roster.View, token uint64, a *roster.Audience) presence {
+	// An instance is known for a moment after its goodbye, which can overtake its last
+	// acknowledgements.
+	if !view.Knows(token) {
+		if view.SaidGoodbye(token) {
+			return left
+		}
+		return absent
 	}
-	return absent
+	switch m := view.Recall(token); {
+	case a.Instance != 0 || m.Multicast(a.ContentType):
+		return live
+	case m.Dormant(a.ContentType) && !m.Leaving:
+		return absent
+	}
+	return left
 }
 
 // Withdraw takes back a bundle for which its senders are about to get an error.
@@ -83,6 +91,11 @@ func (w *Window) Withdraw(s *Sequence, r numbers.Range) {
 
 // update follows a change to a sequence's sender. The caller holds mu.
 func (w *Window) update(s *Sequence) {
+	for _, body := range s.sender.released {
+		pool.Put(body)
+	}
+	clear(s.sender.released)
+	s.sender.released = s.sender.released[:0]
 	if len(s.sender.receivers) == 0 {
 		delete(w.sequences, s.ID)
 	} else {
@@ -128,15 +141,18 @@ func (w *Window) resend() {
 	view, connected, now := w.Roster.View(), w.Roster.Err() == nil, time.Now()
 	var actions []func()
 	w.mu.Lock()
-	listening := connected || w.awaiting // Close is not to wait for NSQ to return
 	for _, s := range w.sequences {
-		resends, losses := s.sender.tick(now, func(token uint64) presence { return presenceIn(view, token) }, listening)
+		// Close waits for NSQ to return only for the sake of events and requests.
+		listening := connected || w.awaiting && s.Kind != wire.Messages
+		resends, losses := s.sender.tick(now, func(token uint64) presence { return presenceIn(view, token, s.Audience) }, listening)
 		w.update(s)
 		for _, r := range resends {
 			actions = append(actions, func() { w.sendAgain(s, r) })
 		}
 		for _, l := range losses {
-			actions = append(actions, func() { w.logLoss(view, s, l) })
+			if !view.Knows(l.to) { // or else it has chosen to unsubscribe
+				actions = append(actions, func() { w.logLoss(view, s, l) })
+			}
 		}
 	}
 	w.mu.Unlock()

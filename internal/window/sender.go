@@ -16,7 +16,7 @@ const (
 	maxUnacknowledged = 8 << 20
 	// For a receiver that nobody waits for, at most maxKept bytes are kept, and for
 	// at most maxAbsence.
-	maxKept, maxAbsence = 32 << 20, 30 * time.Second
+	maxKept, maxAbsence = 32 << 20, roster.DormantTTL
 	// maxSilence is how long senders wait for a receiver that owes an answer. With
 	// one tick added, it is still less than a lease.
 	maxSilence = roster.Lease - 2*tick
@@ -37,8 +37,8 @@ type presence int
 
 const (
 	live   presence = iota
-	absent          // it is not in the roster, but may return
-	left            // it has said goodbye
+	absent          // it is not in the roster, or is between two calls of Consume
+	left            // it has said goodbye, or wants the content type no more
 )
 
 // A sender keeps the bundles of one sequence until each of their receivers has
@@ -47,6 +47,7 @@ type sender struct {
 	bundles   []bundle // by number
 	end       int      // the offset of the next bundle
 	receivers map[uint64]*receiver
+	released  [][]byte // bodies that the owner may use again
 }
 
 type bundle struct {
@@ -54,6 +55,7 @@ type bundle struct {
 	body   []byte
 	offset int // the size of all bundles before it, ever
 	sent   time.Time
+	resent bool // a connection may still be writing the body
 }
 
 // A receiver is an instance that has yet to acknowledge something, or has no room.
@@ -81,7 +83,7 @@ type target struct {
 
 // keep adds a bundle, whose numbers must be higher than any before.
 func (s *sender) keep(r numbers.Range, body []byte, to []target, now time.Time) {
-	s.bundles = append(s.bundles, bundle{r, body, s.end, now})
+	s.bundles = append(s.bundles, bundle{Range: r, body: body, offset: s.end, sent: now})
 	s.end += len(body) + overhead
 	for _, t := range to {
 		rc := s.receiver(t.token)
@@ -158,6 +160,11 @@ func (s *sender) trim() {
 	n, most := s.index(min(needed, required)), s.index(required)
 	for n < most && s.bytesFrom(n) > maxKept {
 		n++
+	}
+	for _, b := range s.bundles[:n] {
+		if !b.resent {
+			s.released = append(s.released, b.body)
+		}
 	}
 	clear(s.bundles[:n])
 	s.bundles = s.bundles[n:]
@@ -253,14 +260,12 @@ func (s *sender) overdue(token uint64, rc *receiver, now time.Time) resend {
 	again := resend{to: token, turn: rc.turns, missed: rc.owed.Intersect(numbers.Set{{End: kept}})}
 	size := 0
 	for _, r := range rc.owed {
-		for _, b := range s.bundles[s.index(r.First):] {
-			if b.First >= r.End {
-				break
-			}
+		for i := s.index(r.First); i < len(s.bundles) && s.bundles[i].First < r.End; i++ {
+			b := &s.bundles[i]
 			if now.Sub(b.sent) < resendAfter || size >= maxUnacknowledged || len(again.bodies) == maxResend {
 				return again
 			}
-			again.bodies, size = append(again.bodies, b.body), size+len(b.body)
+			again.bodies, size, b.resent = append(again.bodies, b.body), size+len(b.body), true
 		}
 	}
 	return again

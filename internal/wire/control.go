@@ -21,7 +21,7 @@ const (
 const (
 	Finished  Verb = iota + 16 // some replica has finished Numbers
 	Claim                      // the sender wants to run Numbers
-	Verdict                    // to the Claim of Round: Numbers are finished; if Busy, wait for the others
+	Verdict                    // to the Claim of Round: Numbers are the finished and the held ones; if Busy, wait
 	Hello                      // the sender asks for Contested
 	Contested                  // to the Hello of Round, or unasked if that is 0: there have been claims to Numbers
 )
