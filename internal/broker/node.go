@@ -36,6 +36,7 @@ type Node struct {
 	outage   outage
 	disk     outage
 	refusals refusals
+	firstRun Run             // only the goroutine that connects uses it
 	ctx      context.Context // ends when the node is forgotten
 	forget   context.CancelFunc
 
@@ -53,8 +54,10 @@ type Node struct {
 // limits are the settings of an nsqd that a client must respect.
 type limits struct {
 	tcp            string
-	started        time.Time // on our clock, to within a second
-	distinct       time.Time // see Node.UntilDistinct
+	started        time.Time     // on our clock, to within a second
+	distinct       time.Time     // until then, a restart might not change run
+	restarted      bool          // this instance has known an earlier run of the node
+	marker         atomic.Uint64 // see Voucher
 	run            Run
 	maxMessage     int
 	memoryQueue    int
@@ -188,6 +191,10 @@ func (n *Node) fetchLimits() (*limits, error) {
 	l.started = time.Now().Add(-date.Sub(time.Unix(info.Started, 0)))
 	if l.run = runOf(info); date.Unix() <= info.Started {
 		l.distinct = time.Now().Add(time.Second)
+	}
+	if err == nil {
+		n.firstRun = cmp.Or(n.firstRun, l.run)
+		l.restarted = l.run != n.firstRun
 	}
 	l.tcp = net.JoinHostPort(n.api.host, strconv.Itoa(cmp.Or(n.tcpPort, info.TCPPort)))
 	return l, err

@@ -2,16 +2,29 @@ package broker
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"hash/fnv"
+	"math/rand/v2"
 	"slices"
+	"strconv"
 	"time"
+
+	"github.com/colonymq/colony/internal/wait"
 )
 
-// damageTopic is an empty topic that marks an nsqd which has failed to write a
-// message to its disk. nsqd reports that only until its next successful write, but
-// keeps an ephemeral topic without channels until it restarts.
-const damageTopic = "colony.write-failed#ephemeral"
+const (
+	// MarkerTopic is an empty topic whose channels say something about the present run of
+	// an nsqd. nsqd keeps an ephemeral channel that has had no client until it restarts.
+	MarkerTopic = "colony.run#ephemeral"
+	// damageMarker says that a write to disk has failed. nsqd itself reports that only
+	// until its next successful write.
+	damageMarker = "write-failed#ephemeral"
+
+	// settling is how long after a restart a node's disk queues are distrusted. If nsqd
+	// was killed before it had saved a queue's position, it garbles the next writes.
+	settling = 30 * time.Second
+)
 
 // A Run is one nsqd process, from its start to its end.
 type Run struct {
@@ -33,13 +46,68 @@ func (n *Node) Run() Run {
 	return Run{}
 }
 
-// UntilDistinct returns how long it takes until a later run of the node would differ
-// from the present one. nsqd gives its start in whole seconds.
-func (n *Node) UntilDistinct() time.Duration {
-	if p := n.publisher.Load(); p != nil {
-		return time.Until(p.limits.distinct)
+// A Voucher is the evidence by which a later reader can tell whether a node has kept
+// what it accepted. If Started is 0, nothing can show that.
+type Voucher struct {
+	Run
+	// Marker, if not 0, tells the run from another that starts within the same second.
+	Marker uint64
+}
+
+// Vouch returns the voucher for what is about to be published on the node.
+func (n *Node) Vouch(l wait.Limit) Voucher {
+	p := n.publisher.Load()
+	if p == nil {
+		return Voucher{}
 	}
-	return 0
+	switch v := (Voucher{Run: p.limits.run}); {
+	case p.limits.restarted && time.Since(p.limits.started) < settling:
+	case time.Now().After(p.limits.distinct):
+		return v
+	default:
+		ctx, cancel := l.Within(httpTimeout)
+		defer cancel()
+		if v.Marker = p.limits.marker.Load(); v.Marker != 0 {
+			return v
+		}
+		if v.Marker = rand.Uint64() | 1; n.mark(ctx, markerName(v.Marker)) == nil {
+			p.limits.marker.Store(v.Marker)
+			return v
+		}
+	}
+	return Voucher{Run: Run{Node: p.limits.run.Node}}
+}
+
+func markerName(marker uint64) string { return strconv.FormatUint(marker, 16) + "#ephemeral" }
+
+func (n *Node) mark(ctx context.Context, channel string) error {
+	return errors.Join(n.api.change(ctx, "create", MarkerTopic, ""), n.api.change(ctx, "create", MarkerTopic, channel))
+}
+
+// A Record is what a node can say of its present run.
+type Record struct {
+	Started int64
+	Damaged bool     // it has failed a write to its disk
+	Markers []string // the channels of MarkerTopic
+}
+
+// Record asks the node about its present run.
+func (n *Node) Record(ctx context.Context) (Record, error) {
+	all, err := n.report(ctx, MarkerTopic, "")
+	r := Record{Started: all.Started}
+	for _, topic := range all.Topics {
+		for _, channel := range topic.Channels {
+			r.Markers = append(r.Markers, channel.Name)
+		}
+	}
+	r.Damaged = n.Unhealthy() != nil || slices.Contains(r.Markers, damageMarker)
+	return r, err
+}
+
+// Kept reports whether the node has surely lost nothing since it gave a voucher with
+// these values.
+func (r Record) Kept(started int64, marker uint64) bool {
+	return started == r.Started && !r.Damaged && (marker == 0 || slices.Contains(r.Markers, markerName(marker)))
 }
 
 // MaxDelay returns the longest that the node defers a message, or 0 while it is down.
@@ -66,17 +134,10 @@ func (n *Node) noteHealth(ctx context.Context, health string) {
 		n.disk.set(nil)
 		return
 	}
-	if n.disk.get() == nil && n.api.change(ctx, "create", damageTopic, "") != nil {
+	if n.disk.get() == nil && n.mark(ctx, damageMarker) != nil {
 		return // the next statistics bring another try
 	}
 	n.disk.set(fmt.Errorf("nsqd %s cannot write to its disk, and may have lost messages: %s", n, health))
-}
-
-// Damaged reports whether the node is known to have failed a write to its disk, and
-// so may have lost messages, since it started.
-func (n *Node) Damaged(ctx context.Context) (bool, error) {
-	topics, err := n.stats(ctx, damageTopic, "")
-	return len(topics) > 0 || n.Unhealthy() != nil, err
 }
 
 // Queue returns a topic with only the named channel, either of which may not exist,

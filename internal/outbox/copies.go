@@ -81,7 +81,6 @@ func (p *pair) publish(messages []broker.Message) (accepted int, err error) {
 		return accepted, err
 	}
 
-	time.Sleep(p.first.UntilDistinct())
 	copies, buffer := p.copy(messages)
 	receipt := second.Send(p.route.Twin.topic, copies...)
 	accepted, err = p.publishOn(p.limit, p.first, p.route, messages)
@@ -108,12 +107,12 @@ func (p *pair) copy(messages []broker.Message) ([]broker.Message, *buffer) {
 	for _, m := range messages {
 		size += len(m.Body) + wire.MaxOriginal
 	}
-	run, buf := p.first.Run(), buffers.Get().(*buffer)
+	v, buf := p.first.Vouch(p.limit), buffers.Get().(*buffer)
 	buf.body = slices.Grow(buf.body[:0], size)
 	copies := make([]broker.Message, 0, len(messages))
 	for _, m := range messages {
 		if wire.IsBundle(m.Body) && len(m.Body)+wire.MaxOriginal <= p.MaxMessage() {
-			start, o := len(buf.body), wire.Original{Node: run.Node, Started: run.Started, Delay: min(m.Delay, p.first.MaxDelay())}
+			start, o := len(buf.body), wire.Original{Node: v.Node, Started: v.Started, Marker: v.Marker, Delay: min(m.Delay, p.first.MaxDelay())}
 			buf.body = o.Append(append(buf.body, m.Body...))
 			copies = append(copies, broker.Message{Body: buf.body[start:], Delay: o.Delay})
 		}

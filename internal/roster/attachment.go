@@ -108,7 +108,7 @@ func (r *Roster) syncAttachment(ctx context.Context, at *attachment) {
 	r.changed.Broadcast()
 	if away > absenceTimeout {
 		r.config.Logger.Warn("colony: this instance was out of reach; multicast events are not repeated by senders that started or stopped meanwhile",
-			"for", away.Round(time.Second))
+			"address", at.node.String(), "for", away.Round(time.Second))
 	}
 }
 

@@ -4,6 +4,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/colonymq/colony/internal/broker"
 	"github.com/colonymq/colony/internal/wire"
 )
 
@@ -18,18 +19,16 @@ const (
 
 // A sample is what one nsqd has said of the originals' queue.
 type sample struct {
-	started int64 // as in wire.Original
-	damaged bool  // it has failed a write to its disk since then
-	drained bool  // nothing waits in the queue, and it is not paused
+	broker.Record
+	drained bool // nothing waits in the queue, and it is not paused
 	// nsqd has looked at some time between these two.
 	asked, answered time.Time
 }
 
 // A history is what the samples of one node add up to.
 type history struct {
-	started int64
-	damaged bool
-	recent  []sample // those that were drained, and have no second one yet
+	broker.Record          // the latest
+	recent        []sample // those that were drained, and have no second one yet
 	// What was in the queue before this time has left it.
 	drainedBefore time.Time
 }
@@ -44,11 +43,13 @@ type rule struct {
 // message that is on its way to a channel, or that waits for a late timer.
 func (r *rule) observe(node uint64, s sample) {
 	h := r.nodes[node]
-	if h == nil || h.started != s.started {
-		h = &history{started: s.started}
+	// Markers go only with a restart, which may be too quick to change Started.
+	if h == nil || h.Started != s.Started || slices.ContainsFunc(h.Markers, func(m string) bool { return !slices.Contains(s.Markers, m) }) {
+		h = new(history)
 		r.nodes[node] = h
 	}
-	if h.damaged = h.damaged || s.damaged; !s.drained {
+	s.Damaged = s.Damaged || h.Damaged
+	if h.Record = s.Record; !s.drained {
 		return
 	}
 	h.recent = append(slices.DeleteFunc(h.recent, func(first sample) bool {
@@ -70,7 +71,7 @@ func (r *rule) judge(o wire.Original, ready time.Time, gone time.Duration) verdi
 		return promote
 	case h == nil || !ready.Before(h.drainedBefore):
 		return keep
-	case h.started != o.Started || h.damaged:
+	case !h.Kept(o.Started, o.Marker):
 		return promote
 	}
 	return drop

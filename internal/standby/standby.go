@@ -113,13 +113,12 @@ func (s *Standby) gone(node uint64) time.Duration {
 func (s *Standby) sample(ctx context.Context, n *broker.Node, topic, channel string) (sample, error) {
 	result := sample{asked: time.Now()}
 	queue, started, err := n.Queue(ctx, topic, channel)
-	result.started, result.drained = started, queue.Depth == 0 && !queue.Paused
+	if err == nil {
+		result.Record, err = n.Record(ctx)
+	}
+	result.answered, result.drained = time.Now(), started == result.Started && queue.Depth == 0 && !queue.Paused
 	for _, c := range queue.Channels {
 		result.drained = result.drained && c.Depth == 0 && !c.Paused
 	}
-	if err == nil && result.drained {
-		result.damaged, err = n.Damaged(ctx)
-	}
-	result.answered = time.Now()
 	return result, err
 }

@@ -8,7 +8,8 @@ import "time"
 // both can be published from one buffer.
 type Original struct {
 	Node    uint64        // the nsqd that has it
-	Started int64         // when that nsqd had started, in Unix seconds
+	Started int64         // when that nsqd had started, in Unix seconds, or 0
+	Marker  uint64        // see broker.Voucher
 	Delay   time.Duration // how long it was to defer the bundle
 }
 
@@ -16,15 +17,16 @@ const (
 	tagNode = 1 + iota
 	tagStarted
 	tagDelay
+	tagMarker
 )
 
 // MaxOriginal is the most that [Original.Append] adds to a bundle.
-const MaxOriginal = 40
+const MaxOriginal = 48
 
 // Append turns a sealed bundle into its copy.
 func (o Original) Append(bundle []byte) []byte {
 	b := appendNumberField(appendNumberField(bundle, tagNode, o.Node), tagStarted, uint64(o.Started))
-	b = appendNumberField(b, tagDelay, uint64(max(o.Delay, 0)))
+	b = appendNumberField(appendNumberField(b, tagDelay, uint64(max(o.Delay, 0))), tagMarker, o.Marker)
 	return append(b, byte(len(b)-len(bundle)))
 }
 
@@ -42,6 +44,8 @@ func DecodeCopy(body []byte) (b Bundle, o Original, err error) {
 			o.Node = value.uvarint()
 		case tagStarted:
 			o.Started = int64(value.uvarint())
+		case tagMarker:
+			o.Marker = value.uvarint()
 		case tagDelay:
 			o.Delay = time.Duration(value.uvarint())
 		}

@@ -14,6 +14,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/colonymq/colony"
+	"github.com/colonymq/colony/internal/standby"
 	"github.com/colonymq/colony/internal/testbed"
 )
 
@@ -75,7 +76,7 @@ func runWorker(args []string) {
 	broadcast, consume := flags.Bool("broadcast", false, ""), flags.Bool("consume", false, "")
 	serial := flags.Bool("serial", false, "")
 	must(flags.Parse(args))
-	s, err := colony.Open(context.Background(), colony.Config{Name: *name, ID: *id, Lookupd: []string{*lookupd}})
+	s, err := colony.Open(standby.WithWaits(context.Background(), shortWaits), colony.Config{Name: *name, ID: *id, Lookupd: []string{*lookupd}})
 	must(err)
 
 	work := func(ctx context.Context, m colony.Message) ([]byte, error) {

@@ -16,6 +16,7 @@ import (
 
 	"github.com/colonymq/colony"
 	"github.com/colonymq/colony/colonytest"
+	"github.com/colonymq/colony/internal/standby"
 	"github.com/colonymq/colony/internal/testbed"
 )
 
@@ -34,19 +35,31 @@ type world struct {
 	t       *testing.T
 	lookupd string
 	nsqd    func() []string
+	waits   standby.Waits
 }
+
+// shortWaits let copies be dropped and promoted within a test's patience.
+var shortWaits = standby.Waits{Drained: time.Second, Gone: 3 * time.Second}
 
 // newWorld starts NSQ in child processes, with nsqd's default settings but for
 // the flags.
 func newWorld(t *testing.T, nodes int, flags ...string) *world {
 	c := testbed.NewCluster(t, nodes, flags...)
-	return &world{Cluster: c, t: t, lookupd: c.Lookupd(), nsqd: c.NSQD}
+	running := func() (addrs []string) {
+		for _, node := range c.Nodes() {
+			if node.Running() {
+				addrs = append(addrs, node.HTTP)
+			}
+		}
+		return addrs
+	}
+	return &world{Cluster: c, t: t, lookupd: c.Lookupd(), nsqd: running, waits: shortWaits}
 }
 
 // steadyWorld starts two nsqd in this process, for tests that leave them alone.
 func steadyWorld(t *testing.T) *world {
 	c := colonytest.NewCluster(t)
-	return &world{t: t, lookupd: c.Lookupd(), nsqd: c.NSQD}
+	return &world{t: t, lookupd: c.Lookupd(), nsqd: c.NSQD, waits: shortWaits}
 }
 
 // An instance is a service in this process, with its log.
@@ -75,7 +88,7 @@ func (w *world) tryOpen(ctx context.Context, name string, settings ...setting) (
 		set(&config)
 	}
 	var err error
-	s.Service, err = colony.Open(ctx, config)
+	s.Service, err = colony.Open(standby.WithWaits(ctx, w.waits), config)
 	w.t.Cleanup(func() {
 		if lines := s.log.lines(""); w.t.Failed() && len(lines) > 0 {
 			w.t.Logf("log of %s:\n%s", name, strings.Join(lines[:min(len(lines), 20)], ""))
