@@ -32,6 +32,7 @@ services:
     command:
       - /nsqlookupd
       - --broadcast-address=127.0.0.1
+      - --log-level=warn
     # The owner of the namespace publishes for all three. NSQ has no
     # authentication here, so nothing is offered beyond this machine.
     ports:
@@ -51,9 +52,15 @@ services:
       - --broadcast-address=127.0.0.1
       - --lookupd-tcp-address=127.0.0.1:4160
       - --data-path=/data
+      # The rest are the flags that docs/production.md recommends. The backlog is
+      # on disk, where it survives a kill.
+      - --mem-queue-size=0
+      - --sync-timeout=250ms
+      - --queue-scan-selection-count=1000
+      - --log-level=warn
     volumes:
       - nsqd-data:/data
-    # nsqd writes the messages in its memory to disk as it stops.
+    # nsqd writes delayed messages and those in flight to disk as it stops.
     stop_grace_period: 30s
     healthcheck:
       <<: *health

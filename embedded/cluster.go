@@ -31,13 +31,18 @@ type Config struct {
 	// DataDir keeps durable topics and channels from one run to the next, in
 	// one subdirectory per node: nsqd-1, nsqd-2 and so on. It is created if it
 	// is missing. Empty means a temporary directory, removed at Close.
+	//
+	// With a DataDir the nodes have no memory queue, so their backlog also
+	// survives a kill of the process. Messages that are delayed, wait for a retry
+	// or are in flight are in memory all the same, and only Close saves them.
 	DataDir string
 
 	// The ports of nsqlookupd. Zero means a free port.
 	LookupdTCPPort, LookupdHTTPPort int
 
 	// The ports of the first nsqd. Zero means a free port, which is what the
-	// other nodes always get.
+	// other nodes always get. A node in DataDir takes the ports of its last run
+	// again if they are free.
 	NSQDTCPPort, NSQDHTTPPort int
 
 	// Configure adjusts the options of each nsqd before it starts. Changes to

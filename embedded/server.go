@@ -23,6 +23,10 @@ const (
 	// waitLimit bounds the start and the stop of one server. Both take
 	// milliseconds unless the disk or the machine has stalled.
 	waitLimit = 30 * time.Second
+
+	// syncTimeout is how soon nsqd records how far a queue's file has been written
+	// and read. It is the --sync-timeout that is recommended for production.
+	syncTimeout = 250 * time.Millisecond
 )
 
 // daemon is what nsqd and nsqlookupd have in common.
@@ -73,6 +77,9 @@ func startNSQD(config Config, id int, dir string, lookupd *server) (*server, err
 	if err := checkPorts(tcpPort, httpPort); err != nil {
 		return nil, err
 	}
+	if tcpPort == 0 && httpPort == 0 {
+		tcpPort, httpPort = lastPorts(dir)
+	}
 	log := newLogger(config.Logger, nodeName(id))
 	opts := nsqd.NewOptions()
 	opts.ID = int64(id) // the default comes from the host name, so message IDs would collide
@@ -81,6 +88,10 @@ func startNSQD(config Config, id int, dir string, lookupd *server) (*server, err
 	opts.NSQLookupdTCPAddresses = []string{lookupd.tcpAddr.String()}
 	// A new channel's timeouts and deferrals wait for this refresh: 5 s by default.
 	opts.QueueScanRefreshInterval = 100 * time.Millisecond
+	if config.DataDir != "" {
+		// Without a memory queue the backlog is in files, which outlive a kill.
+		opts.MemQueueSize, opts.SyncTimeout = 0, syncTimeout
+	}
 	opts.Logger = log
 	if !log.verbose() {
 		opts.LogLevel = nsqd.LOG_WARN
@@ -109,6 +120,9 @@ func startNSQD(config Config, id int, dir string, lookupd *server) (*server, err
 	}
 	self := listedNode{opts.BroadcastAddress, opts.BroadcastTCPPort}
 	s := serve(nodeName(id), d, d.RealTCPAddr(), d.RealHTTPAddr())
+	if err := savePorts(dir, s); err != nil {
+		return nil, errors.Join(err, s.stop())
+	}
 	if err := lookupd.awaitNodes(func(nodes []listedNode) bool { return slices.Contains(nodes, self) }); err != nil {
 		return nil, errors.Join(err, s.stop())
 	}
@@ -212,22 +226,6 @@ func getNodes(ctx context.Context, client *http.Client, url string) ([]listedNod
 	var list struct{ Producers []listedNode }
 	err = json.NewDecoder(resp.Body).Decode(&list)
 	return list.Producers, err
-}
-
-// checkPorts finds a taken port before NSQ does: when its constructors fail to
-// listen, they keep the ports and the directory lock that they already hold.
-func checkPorts(ports ...int) error {
-	for _, port := range ports {
-		if port == 0 {
-			continue
-		}
-		l, err := net.Listen("tcp", loopbackAddr(port))
-		if err != nil {
-			return fmt.Errorf("cannot use port %d: %w", port, err)
-		}
-		defer l.Close() // held to the end, to catch a port that is given twice
-	}
-	return nil
 }
 
 func loopbackAddr(port int) string { return net.JoinHostPort(loopback, strconv.Itoa(port)) }

@@ -6,7 +6,9 @@ import (
 	"fmt"
 	"log/slog"
 	"net"
+	"os/signal"
 	"strconv"
+	"syscall"
 
 	"github.com/nsqio/nsq/nsqadmin"
 
@@ -24,7 +26,9 @@ type upCmd struct {
 }
 
 func (*upCmd) Help() string {
-	return `The servers listen on 127.0.0.1 only, and run until Ctrl-C. Port 0 means any free port.
+	return `The servers listen on 127.0.0.1 only, and run until Ctrl-C or until the terminal closes. Port 0 means any free port.
+
+With --data-dir the backlog is on disk, and survives a kill too. Delayed events and retries need a clean stop.
 
 Examples:
 
@@ -40,6 +44,14 @@ func (u *upCmd) Validate() error {
 }
 
 func (u *upCmd) Run(ctx context.Context, con *console) (err error) {
+	// A closed terminal is a clean stop, except under nohup. It may send the signal
+	// twice, so the handler stays until the cluster has stopped.
+	if !signal.Ignored(syscall.SIGHUP) {
+		var stop context.CancelFunc
+		ctx, stop = signal.NotifyContext(ctx, syscall.SIGHUP)
+		defer stop()
+	}
+
 	// NSQ warns of what is routine here, such as each ephemeral channel that goes.
 	log := slog.NewTextHandler(con, &slog.HandlerOptions{Level: slog.LevelError})
 	cluster, err := embedded.Start(embedded.Config{
