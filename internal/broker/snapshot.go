@@ -1,6 +1,9 @@
 package broker
 
-import "time"
+import (
+	"slices"
+	"time"
+)
 
 // RegistrationDelay is how long a restarted nsqlookupd may omit nodes that are
 // running, because they have yet to register with it again.
@@ -13,11 +16,16 @@ type Snapshot struct {
 	// ListedAt is when nsqlookupd last answered with at least one node. It is
 	// zero if that has never happened, as when no nsqlookupd is configured.
 	ListedAt time.Time
+	// Named means that Config.NSQD names some nodes. Another instance may name
+	// others, or spell their addresses differently.
+	Named bool
 }
 
 // A NodeStatus describes one node in a Snapshot.
 type NodeStatus struct {
 	Node *Node
+	// ID is the node's [Run.Node]. It is zero while the node is not connected.
+	ID uint64
 	// Stopped means that, going by nsqlookupd's list, the node is not running.
 	// It is never true of a node that is connected or that Config.NSQD names.
 	Stopped bool
@@ -36,27 +44,34 @@ func (c *Cluster) snapshot(now time.Time) Snapshot {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	nodes := c.Nodes()
-	snapshot := Snapshot{Nodes: make([]NodeStatus, len(nodes)), ListedAt: c.listedAt}
+	snapshot := Snapshot{Nodes: make([]NodeStatus, len(nodes)), ListedAt: c.listedAt, Named: len(c.static) > 0}
 	for i, n := range nodes {
 		status := NodeStatus{Node: n, Stopped: n.stopped(now), JustListed: n.newlyListed && n.Err() == nil}
 		if p := n.publisher.Load(); p != nil {
-			status.Started = p.limits.started
+			status.ID, status.Started = p.limits.run.Node, p.limits.started
 		}
 		snapshot.Nodes[i] = status
 	}
 	return snapshot
 }
 
-// Size returns the number of nodes that may be running.
-func (c *Cluster) Size() (size int) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	now := time.Now()
-	for _, n := range c.Nodes() {
-		if !n.stopped(now) {
-			size++
+// Census returns the number of nodes that may be running, and the IDs of those
+// that are connected.
+func (s Snapshot) Census() (size int, ids []uint64) {
+	for _, n := range s.Nodes {
+		if n.Stopped || slices.Contains(ids, n.ID) {
+			continue
+		}
+		if size++; n.ID != 0 {
+			ids = append(ids, n.ID)
 		}
 	}
+	return size, ids
+}
+
+// Size returns the number of nodes that may be running.
+func (c *Cluster) Size() int {
+	size, _ := c.Snapshot().Census()
 	return size
 }
 

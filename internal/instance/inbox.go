@@ -13,7 +13,7 @@ import (
 // Cache is what an Instance needs of its service's cache.
 type Cache interface {
 	Start()
-	HeardOf(clusterSize int)
+	HeardOf(from *wire.Header, note *wire.Note)
 	Receive(via *broker.Node, b wire.Bundle)
 }
 

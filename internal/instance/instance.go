@@ -82,9 +82,9 @@ func New(self names.Instance, config broker.Config) (*Instance, error) {
 				cache.Start()
 			}
 		},
-		ClusterSizeHeard: func(size int) {
+		NodesHeard: func(from *wire.Header, note *wire.Note) {
 			if cache := in.receivers.Cache; cache != nil {
-				cache.HeardOf(size)
+				cache.HeardOf(from, note)
 			}
 		},
 	})

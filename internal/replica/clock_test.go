@@ -31,7 +31,7 @@ func open(t *testing.T, lookupd string, skew time.Duration) *Store {
 	var s *Store
 	members := roster.New(roster.Config{
 		Cluster: cluster, Token: token, Name: name, ID: skew.String(), Logger: log,
-		CacheUsed: func() { s.Start() }, ClusterSizeHeard: func(size int) { s.HeardOf(size) },
+		CacheUsed: func() { s.Start() }, NodesHeard: func(from *wire.Header, note *wire.Note) { s.HeardOf(from, note) },
 	})
 	s = New(Config{
 		Cluster: cluster, Roster: members, Topic: names.Space("").Cache(name), Token: token, Name: name,

@@ -17,6 +17,7 @@ type effects struct {
 	changed   bool // wake the callers that wait for a lease
 	lostLease bool // log the start of an outage
 	recovered bool // log its end
+	outvoted  bool // log that the replicas disagree about the nsqd
 }
 
 // A post is a message to publish without waiting for nsqd's answer.
@@ -46,6 +47,9 @@ func (s *Store) unlockAndFlush() {
 	}
 	if e.lostLease {
 		s.config.Logger.Warn("colony: the cache has lost its lease, and misses until it has synced again")
+	}
+	if e.outvoted {
+		s.config.Logger.Error("colony: " + errOutvoted.Error())
 	}
 	if e.recovered {
 		s.config.Logger.Info("colony: the cache has recovered")

@@ -35,24 +35,11 @@ const (
 // A quorumRule decides whether a set of nodes is sure to overlap with every
 // other replica's quorum. It has no I/O, lock or clock of its own. The zero
 // value is ready to use.
-type quorumRule struct {
-	reportedSize int // the largest number of nodes that a peer has lately reported
-	reportedAt   time.Time
-}
-
-// heardOf records that a peer knows of size nodes, while this replica knows of
-// known. If the peer knows of more, this replica's nsqlookupd may have
-// restarted, and satisfied counts the missing nodes as unreached until they have
-// had time to register again.
-func (q *quorumRule) heardOf(size, known int, now time.Time) {
-	if size > known && (size >= q.reportedSize || now.Sub(q.reportedAt) > broker.RegistrationDelay) {
-		q.reportedSize, q.reportedAt = size, now
-	}
-}
+type quorumRule struct{ census }
 
 // satisfied reports whether the nodes that a replica reaches are a quorum: more
-// than half of those that may be running, or exactly half including the first by
-// address.
+// than half of those that it or a peer counts. Exactly half is enough if it includes
+// the first by address, and every address is as nsqlookupd spells it.
 //
 // While some nodes are warming up, the older ones must also be a quorum by
 // themselves. No write can then complete on the new nodes alone, so a new node
@@ -64,8 +51,11 @@ func (q *quorumRule) satisfied(cluster broker.Snapshot, now time.Time, reach fun
 	}
 	fresh := listAge < listFresh
 
+	nodes, unknown := q.count(cluster, now)
+	tieBreak := !cluster.Named
+
 	var all, older, strict tally
-	for _, n := range cluster.Nodes {
+	for _, n := range nodes {
 		if fresh && n.Stopped {
 			continue
 		}
@@ -76,20 +66,16 @@ func (q *quorumRule) satisfied(cluster broker.Snapshot, now time.Time, reach fun
 			older.add(c == unbroken)
 		}
 	}
-	unknown := 0
-	if !cluster.ListedAt.IsZero() && now.Sub(q.reportedAt) < broker.RegistrationDelay {
-		unknown = max(q.reportedSize-len(cluster.Nodes), 0)
-	}
 	switch {
-	case listAge > listStale && all.votes < all.voters, !all.wins(unknown, fresh):
+	case listAge > listStale && all.votes < all.voters, !all.wins(unknown, tieBreak && fresh):
 		return false
 	case older.voters > 0:
-		return older.wins(0, true)
+		return older.wins(0, tieBreak)
 	}
 	// Every node is warming up, as in a new cluster or after a rolling restart.
 	// The replica needs a quorum of unbroken links, or else a link to every node
 	// of which at least one is unbroken.
-	return strict.wins(0, true) || strict.votes > 0 && all.votes == all.voters
+	return strict.wins(0, tieBreak) || strict.votes > 0 && all.votes == all.voters
 }
 
 // warmingUp reports whether a node started less than warmUp ago. A node that has

@@ -24,12 +24,12 @@ const noLookupd = time.Duration(-1)
 // has just been listed, or the node's uptime, which is an hour by default.
 func isQuorum(t *testing.T, q *quorumRule, nodes string, listAge time.Duration) bool {
 	var cluster broker.Snapshot
-	if listAge != noLookupd {
+	if cluster.Named = listAge == noLookupd; !cluster.Named {
 		cluster.ListedAt = testNow.Add(-listAge)
 	}
 	contacts := map[*broker.Node]contact{}
 	for word := range strings.FieldsSeq(nodes) {
-		n := broker.NodeStatus{Node: new(broker.Node)}
+		n := broker.NodeStatus{Node: new(broker.Node), ID: uint64(len(cluster.Nodes) + 1)}
 		contacts[n.Node] = map[byte]contact{'+': unbroken, '~': reconnected, '-': unreached}[word[0]]
 		switch word[1:] {
 		case "stopped":
@@ -66,7 +66,10 @@ func TestQuorum(t *testing.T) {
 		{"half without the first", "- + + -", 0, false},
 		{"the tie-break with a fresh list", "+ -", 3*s - 1, true},
 		{"no tie-break with an older list", "+ -", 3 * s, false},
-		{"the tie-break with a fixed list", "+ -", noLookupd, true},
+		{"a majority of named nodes", "- + +", noLookupd, true},
+{"no tie-break among named nodes", "+ -", noLookupd, false},
+{"no tie-break among the older of named nodes", "+ - +1s", noLookupd, false},
+{"no tie-break among named nodes that are all new", "+1s ~1s +1s -1s", noLookupd, false},
 
 		{"stopped nodes do not count", "-stopped -stopped +", 3*s - 1, true},
 		{"stopped nodes count with an older list", "-stopped -stopped +", 3 * s, false},
@@ -93,48 +96,6 @@ func TestQuorum(t *testing.T) {
 	} {
 		assert.Equal(t, c.want, isQuorum(t, new(quorumRule), c.nodes, c.listAge), c.name)
 	}
-}
-
-func TestQuorumAllowsForNodesThatOnlyPeersKnow(t *testing.T) {
-	t.Parallel()
-	const s = time.Second
-	type report struct {
-		size, known int
-		ago         time.Duration
-	}
-	for _, c := range []struct {
-		name, nodes string
-		reports     []report
-		want        bool
-	}{
-		{"one of three", "+", []report{{3, 1, 0}}, false},
-		{"two of three", "+ +", []report{{3, 2, 0}}, true},
-		{"no tie-break, since the first may be unknown", "+ -", []report{{3, 2, 0}}, false},
-		{"the report holds while nodes may register", "+", []report{{3, 1, 45*s - 1}}, false},
-		{"the report expires", "+", []report{{3, 1, 45 * s}}, true},
-		{"a repeated report holds for longer", "+", []report{{3, 1, 50 * s}, {3, 1, 20 * s}}, false},
-		{"a smaller report does not replace a recent one", "+ +", []report{{5, 2, s}, {3, 2, 0}}, false},
-		{"a smaller report replaces an expired one", "+", []report{{5, 1, 46 * s}, {3, 1, 0}}, false},
-		{"a report of nodes that were known then is ignored", "+", []report{{3, 3, s}}, true},
-		{"more nodes known than reported", "+ + -1s -1s -1s", []report{{2, 1, s}}, false},
-	} {
-		var q quorumRule
-		for _, r := range c.reports {
-			q.heardOf(r.size, r.known, testNow.Add(-r.ago))
-		}
-		assert.Equal(t, c.want, isQuorum(t, &q, c.nodes, 0), c.name)
-	}
-
-	var q quorumRule
-	q.heardOf(3, 1, testNow)
-	assert.True(t, isQuorum(t, &q, "+", noLookupd), "a fixed list omits no node")
-}
-
-func TestStorePassesReportedSizesToTheQuorumRule(t *testing.T) {
-	s := newScript(t)
-	s.HeardOf(3)
-	assert.Equal(t, 3, s.quorum.reportedSize)
-	assert.WithinDuration(t, time.Now(), s.quorum.reportedAt, time.Minute)
 }
 
 func TestOnlyTheSessionsOwnLinkIsUnbrokenForAQuorum(t *testing.T) {
@@ -183,7 +144,7 @@ func TestAnyTwoQuorumsOverlap(t *testing.T) {
 		nodes := make([]*broker.Node, 2+random.IntN(4))
 		for i := range nodes {
 			nodes[i] = new(broker.Node)
-			a.cluster.Nodes = append(a.cluster.Nodes, broker.NodeStatus{Node: nodes[i], Started: testNow.Add(-time.Hour)})
+			a.cluster.Nodes = append(a.cluster.Nodes, broker.NodeStatus{Node: nodes[i], ID: uint64(i + 1), Started: testNow.Add(-time.Hour)})
 		}
 		b.cluster.Nodes = slices.Clone(a.cluster.Nodes)
 		a.cluster.ListedAt, b.cluster.ListedAt = ago(0, 5*time.Second), ago(0, 5*time.Second)
@@ -207,7 +168,7 @@ func TestAnyTwoQuorumsOverlap(t *testing.T) {
 			b.cluster.Nodes[changed] = broker.NodeStatus{Node: nodes[changed], Stopped: true}
 		case 3: // b's nsqlookupd has restarted and omits nodes, but b has heard from a.
 			b.cluster.Nodes = slices.DeleteFunc(b.cluster.Nodes, func(broker.NodeStatus) bool { return random.IntN(2) == 0 })
-			b.rule.heardOf(len(nodes), len(b.cluster.Nodes), ago(0, 40*time.Second))
+			b.rule.hear(b.cluster, 1, false, noteOf(a.cluster), ago(0, 40*time.Second))
 		case 4: // b is cut off with some nodes for so long that nsqlookupd drops them.
 			b.cluster.ListedAt = ago(300*time.Second, time.Hour)
 			for i := range nodes {

@@ -79,6 +79,7 @@ func (s *Store) beginSession() {
 	s.maxMessage = maxMessage
 	now := s.clock.local()
 	ss := &session{table: newTable(s.config.MaxBytes), id: s.clock.tick(now), started: started, unbroken: links, leaseEnd: now + int64(leaseDuration)}
+	ss.table.sweptAt.Store(now)
 	for _, p := range s.peers {
 		*p = peer{expires: p.expires, saidBye: p.saidBye}
 	}
@@ -159,6 +160,8 @@ func (s *Store) step() time.Duration {
 	defer s.unlockAndFlush()
 	s.maxMessage = f.maxMessage
 	s.noteDepartures(f.departed)
+	outvoted := s.quorum.outvoted(f.cluster, time.Now())
+	s.outvoted, s.effects.outvoted = outvoted, outvoted && !s.outvoted
 	ss, now := s.session.Load(), s.clock.local()
 	if ss != nil {
 		maps.DeleteFunc(ss.unbroken, func(n *broker.Node, l *broker.Link) bool { return f.links[n] != l })

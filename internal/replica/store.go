@@ -43,8 +43,8 @@ const (
 	// ended. The margin is for clocks that run at different rates.
 	peerTimeout = leaseDuration + 200*time.Millisecond
 
-	sweepInterval = 30 * time.Second
-	maxTTL        = 100 * 365 * 24 * time.Hour
+	tidyInterval = 250 * time.Millisecond
+	maxTTL       = 100 * 365 * 24 * time.Hour
 )
 
 // A Roster tells a Store about the other instances. *roster.Roster is one.
@@ -102,6 +102,7 @@ type Store struct {
 	peers          map[uint64]*peer
 	outgoingCopies int  // the number of copies being sent to peers
 	outage         bool // the loss of the lease has been logged
+	outvoted       bool // the disagreement about the nsqd has been logged
 }
 
 // New returns a Store that has not started.
@@ -146,24 +147,12 @@ func (s *Store) Start() {
 		_ = s.config.Roster.Update(s.ctx, func(p *wire.Profile) { p.Cache = true }) // fails only if the profile grows
 	})
 	s.running.Go(func() {
-		for wait.Sleep(s.ctx, sweepInterval, nil) {
+		for wait.Sleep(s.ctx, tidyInterval, nil) {
 			if ss := s.session.Load(); ss != nil && ss.serves(s.clock.local()) {
-				ss.table.sweep(s.clock.local())
+				ss.table.tidy(s.clock.local())
 			}
 		}
 	})
-}
-
-// HeardOf takes the number of nsqd that another instance knows of. The quorum
-// allows for those that this instance does not know.
-func (s *Store) HeardOf(size int) {
-	known := len(s.config.Cluster.Nodes())
-	if size <= known {
-		return // the usual case, which need not wait for the lock
-	}
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.quorum.heardOf(size, known, time.Now())
 }
 
 // CatchUp waits briefly for a new instance to get its copy, if another replica
@@ -190,12 +179,15 @@ func (s *Store) Peek(key wire.Key) ([]byte, bool) {
 	return ss.table.get(key, now)
 }
 
-// Get is Peek, except that it waits for the first copy.
+// Get is Peek, except that it waits for the first copy if it can get one.
 func (s *Store) Get(ctx context.Context, key wire.Key) ([]byte, bool, error) {
 	if value, ok := s.Peek(key); ok {
 		return value, true, nil
 	}
 	if !s.everSynced.Load() || s.ctx.Err() != nil {
+		if s.Start(); s.ctx.Err() == nil && s.Disagreement() != nil {
+			return nil, false, nil
+		}
 		if _, err := s.await(s.config.Timeout.Limit(ctx, time.Now())); err != nil {
 			return nil, false, err
 		}
@@ -321,10 +313,10 @@ func (s *Store) unavailable() error {
 	if sub := s.sub.Load(); sub != nil {
 		refused = sub.Err()
 	}
-	if err := cmp.Or(s.config.Roster.Err(), refused, s.config.Cluster.Refusal(s.config.Topic)); err != nil {
+	if err := cmp.Or(s.config.Roster.Err(), refused, s.config.Cluster.Refusal(s.config.Topic), s.Disagreement()); err != nil {
 		return err
 	}
-	return errors.New("the cache is not in sync; it needs more than half of the nsqd, or half with the first by address")
+	return errors.New("the cache is not in sync; it needs more than half of the nsqd that its replicas count")
 }
 
 // Close first waits, within drain, until the other replicas have their copies.

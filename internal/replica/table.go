@@ -5,14 +5,24 @@ import (
 	"hash/maphash"
 	"math"
 	"sync/atomic"
+	"time"
 
 	"github.com/maypok86/otter/v2"
 
 	"github.com/colonymq/colony/internal/wire"
 )
 
-// entryOverhead is about what otter and an entry take, beside key and value.
-const entryOverhead = 192
+const (
+	// entryOverhead is about what otter and an entry take, beside key and value.
+	entryOverhead = 192
+	// sweepInterval is the time between the sweeps of a table that has room.
+	sweepInterval = 30 * time.Second
+	// sweepRest is how many times its own duration must pass after a sweep, which
+	// limits sweeping to that share of one core.
+	sweepRest = 20
+	// quickSweep is the most entries that a write may wait to have swept.
+	quickSweep = 8192
+)
 
 // An entry is the latest known write to a key. A deleted or expired one stays,
 // as long as there is room, so that an older write cannot take its place.
@@ -35,6 +45,10 @@ type table struct {
 	// been evicted or swept. A write to an absent key is refused unless it is
 	// later than the floor, because the forgotten write may have replaced it.
 	floors [1024]atomic.Int64
+
+	firstDead atomic.Int64 // no entry is deleted or expired before this time
+	sweptAt   atomic.Int64
+	restUntil atomic.Int64
 }
 
 func weight(key wire.Key, value []byte) int64 {
@@ -43,6 +57,7 @@ func weight(key wire.Key, value []byte) int64 {
 
 func newTable(maxBytes int64) *table {
 	t := &table{seed: maphash.MakeSeed()}
+	t.firstDead.Store(math.MaxInt64)
 	t.entries = otter.Must(&otter.Options[wire.Key, entry]{
 		MaximumWeight: uint64(maxBytes),
 		Weigher: func(key wire.Key, e entry) uint32 {
@@ -92,6 +107,17 @@ func (t *table) apply(key wire.Key, e entry) {
 		}
 		return e, otter.WriteOp
 	})
+	t.expect(&e)
+}
+
+// expect lowers firstDead to the time from which an entry holds no value.
+func (t *table) expect(e *entry) {
+	if e.state != wire.Deleted && e.expires == 0 {
+		return
+	}
+	for old := t.firstDead.Load(); old > e.expires && !t.firstDead.CompareAndSwap(old, e.expires); {
+		old = t.firstDead.Load()
+	}
 }
 
 // store applies one write. It keeps e.Value without copying it.
@@ -99,6 +125,9 @@ func (t *table) store(e *wire.Entry, c *clock, l *load) {
 	stored := entry{stamp: e.Stamp, state: e.State, expires: c.toLocal(e.Expires), value: e.Value}
 	if e.State == wire.Claimed {
 		stored.claim = &claim{replaced: make(chan struct{}), load: l}
+	}
+	if now := c.local(); now >= t.firstDead.Load() && t.entries.EstimatedSize() <= quickSweep {
+		t.tidy(now)
 	}
 	t.apply(e.Key, stored)
 }
@@ -128,8 +157,25 @@ func (t *table) raiseFloors(to int64) {
 	}
 }
 
+// tidy sweeps the table if some entry holds no value any more, and the table is
+// nearly full or has not been swept for sweepInterval. Eviction alone would keep
+// such an entry in preference to a new one, if its key was read often.
+func (t *table) tidy(now int64) {
+	if now < max(t.firstDead.Load(), t.restUntil.Load()) {
+		return
+	}
+	if now-t.sweptAt.Load() < int64(sweepInterval) && t.entries.WeightedSize() < t.entries.GetMaximum()/4*3 {
+		return
+	}
+	start := time.Now()
+	t.sweep(now)
+	t.sweptAt.Store(now)
+	t.restUntil.Store(now + sweepRest*int64(time.Since(start)))
+}
+
 // sweep frees the entries that hold no value any more.
 func (t *table) sweep(now int64) {
+	t.firstDead.Store(math.MaxInt64)
 	for key, e := range t.entries.All() {
 		if e.state == wire.Deleted || e.expired(now) {
 			t.entries.ComputeIfPresent(key, func(current entry) (entry, otter.ComputeOp) {
@@ -138,6 +184,8 @@ func (t *table) sweep(now int64) {
 				}
 				return current, otter.InvalidateOp
 			})
+		} else {
+			t.expect(&e)
 		}
 	}
 }

@@ -67,6 +67,9 @@ func (r *Roster) updateAttachments() {
 		// The peers are to avoid the node, and to repeat the calls that it may have lost.
 		r.table.updateBreaks(r.config.Token, r.table.members[r.config.Token].breaks+1)
 		r.view.Store(nil)
+	}
+	// The other replicas of a cache must hear of a new node even if they are not on it.
+	if len(ended) > 0 || len(opened) > 0 && r.profileLocked().Cache {
 		for n := range ids {
 			if links[n] != nil { // or else the note would make them think that this instance is there
 				notes = append(notes, r.composeLocked(n, r.topic, wire.Note{}))

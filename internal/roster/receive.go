@@ -18,7 +18,12 @@ func (r *Roster) Receive(node *broker.Node, b wire.Bundle) {
 	if b.Kind != wire.Roster || b.Token == r.config.Token || len(b.Records) != 1 || note.Decode(b.Records[0]) != nil {
 		return
 	}
-	r.config.ClusterSizeHeard(note.Nodes)
+	r.mu.Lock()
+	late := r.table.saidGoodbye(b.Token)
+	r.mu.Unlock()
+	if !late {
+		r.config.NodesHeard(&b.Header, &note)
+	}
 
 	var answer []outgoing
 	var skew time.Duration

@@ -52,9 +52,9 @@ type Config struct {
 	// CacheUsed is called when another replica says that it holds the cache.
 	// It must not block.
 	CacheUsed func()
-	// ClusterSizeHeard is called with the number of nsqd that a peer knows of.
-	// It must not block.
-	ClusterSizeHeard func(int)
+	// NodesHeard is called with each note of a peer, which says what nsqd that peer
+	// counts, before the note can end a handshake. It must not block.
+	NodesHeard func(from *wire.Header, note *wire.Note)
 }
 
 // A Roster is one instance's knowledge of the colony.
@@ -184,7 +184,7 @@ func (r *Roster) profileLocked() wire.Profile { return r.table.members[r.config.
 
 // checkSize fails if a note with the profile would be too large for some nsqd.
 func (r *Roster) checkSize(p wire.Profile) error {
-	note := wire.Note{Profile: p}
+	note := wire.Note{Profile: p, NodeIDs: make([]uint64, len(r.config.Cluster.Nodes()))}
 	size, limit := len(note.Append(r.header.Begin(nil))), r.config.Cluster.MaxMessage()-40 // leaves room for the counters to grow
 	if limit > 0 && size > limit {
 		return fmt.Errorf("%w: the names of this instance and its content types take %d bytes, and nsqd's --max-msg-size allows %d",

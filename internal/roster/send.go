@@ -38,7 +38,9 @@ func (r *Roster) composeLocked(node *broker.Node, topic string, note wire.Note) 
 // send posts notes without waiting for nsqd. The caller must not hold mu.
 func (r *Roster) send(notes ...outgoing) {
 	for _, o := range notes {
-		o.note.Clock, o.note.Nodes = time.Now().UnixNano(), r.config.Cluster.Size()
+		cluster := r.config.Cluster.Snapshot()
+		o.note.Nodes, o.note.NodeIDs = cluster.Census()
+		o.note.Clock, o.note.Named = time.Now().UnixNano(), cluster.Named
 		o.node.Post(o.topic, wire.Seal(o.note.Append(r.header.Begin(nil))))
 	}
 }

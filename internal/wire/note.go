@@ -25,14 +25,16 @@ type Sub struct {
 // A Note carries a Profile through one nsqd.
 type Note struct {
 	Profile
-	Seq     uint64 // orders the sender's notes
-	Answers uint64 // the Seq of the note that this one answers, or 0
-	Clock   int64  // the sender's time, in Unix nanoseconds
-	Nodes   int    // how many nsqd the sender knows of
-	Breaks  uint64 // how often the sender has lost a connection to one of them
-	Ask     bool   // every receiver is to answer
-	Ready   bool   // all the sender's subscriptions are live on this nsqd
-	Alarm   bool   // the sender saw somebody vanish
+	Seq     uint64   // orders the sender's notes
+	Answers uint64   // the Seq of the note that this one answers, or 0
+	Clock   int64    // the sender's time, in Unix nanoseconds
+	Nodes   int      // how many nsqd the sender knows of
+	NodeIDs []uint64 // the identities of those to which it is connected
+	Named   bool     // its Config.NSQD names some of them
+	Breaks  uint64   // how often the sender has lost a connection to one of them
+	Ask     bool     // every receiver is to answer
+	Ready   bool     // all the sender's subscriptions are live on this nsqd
+	Alarm   bool     // the sender saw somebody vanish
 }
 
 const (
@@ -52,6 +54,8 @@ const (
 const (
 	tagFormat = 1 + iota
 	tagBreaks
+	tagNodeIDs
+	tagNamed
 )
 
 // Append adds the note to a bundle as one record.
@@ -71,7 +75,15 @@ func (n *Note) Append(b []byte) []byte {
 	}
 	b = appendInt(b, n.Nodes)
 	// A reader of version 1 stops here, so notes need no later version.
-	if fields := appendNumberField(appendNumberField(nil, tagFormat, uint64(n.Format)), tagBreaks, n.Breaks); len(fields) > 0 {
+	fields := appendNumberField(appendNumberField(nil, tagFormat, uint64(n.Format)), tagBreaks, n.Breaks)
+	var ids []byte
+	for _, id := range n.NodeIDs {
+		ids = appendFixed(ids, id)
+	}
+	if len(ids) > 0 {
+		fields = appendField(fields, tagNodeIDs, ids)
+	}
+	if fields = appendNumberField(fields, tagNamed, bit(n.Named, 1)); len(fields) > 0 {
 		b = appendBytes(b, fields)
 	}
 	return endRecord(b, start)
@@ -101,6 +113,12 @@ func (n *Note) Decode(record []byte) error {
 			n.Format = value.int()
 		case tagBreaks:
 			n.Breaks = value.uvarint()
+		case tagNodeIDs:
+			for len(value.rest) >= 8 {
+				n.NodeIDs = append(n.NodeIDs, value.fixed())
+			}
+		case tagNamed:
+			n.Named = value.uvarint() != 0
 		}
 	}
 	return r.err()

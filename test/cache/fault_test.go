@@ -95,12 +95,13 @@ func TestOfTwoGroupsOnDifferentNSQDOnlyOneHasTheCache(t *testing.T) {
 	for _, discovery := range []string{"nsqlookupd", "named"} {
 		t.Run(discovery, func(t *testing.T) {
 			w := newWorld(t)
-			find := func(c *colony.Config) {
-				if discovery == "named" {
-					c.Lookupd, c.NSQD = nil, w.NSQD()
-				}
-			}
 			first, second := w.byAddress()
+			find, winning := func(*colony.Config) {}, first.Addrs()
+			if discovery == "named" { // which has no tie-break
+				winning = append(winning, w.AddNode().Addrs()...)
+				find = named(w.NSQD()...)
+				awaitWarm()
+			}
 			toFirst, toSecond := testbed.NewLink(t), testbed.NewLink(t)
 			winner := w.replica(find, via(toFirst))
 			losers := []*colony.Service{w.replica(find, via(toSecond)), w.replica(find, via(toSecond))}
@@ -108,7 +109,7 @@ func TestOfTwoGroupsOnDifferentNSQDOnlyOneHasTheCache(t *testing.T) {
 			everywhere(t, losers, "k", "old")
 
 			toFirst.Cut(second.Addrs()...)
-			toSecond.Cut(first.Addrs()...)
+			toSecond.Cut(winning...)
 			set(t, winner, "k", "new")
 			everywhere(t, losers, "k", miss)
 			// Nor can a replica that starts now found a second cache.
