@@ -74,6 +74,7 @@ func TestReplicasThatSpellAnAddressDifferentlyAreNotStaleInASplit(t *testing.T) 
 
 func TestReplicasThatNameAsManyNSQDButOthersAreNotStaleInASplit(t *testing.T) {
 	w := alone(t, 5)
+	awaitWarm()
 	left, right := testbed.NewLink(t), testbed.NewLink(t)
 	replicas := []*colony.Service{w.replica(named(w.NSQD()[:3]...), via(left)), w.replica(named(w.NSQD()[2:]...), via(right))}
 	writesWork(t, replicas)
@@ -85,6 +86,7 @@ func TestReplicasThatNameAsManyNSQDButOthersAreNotStaleInASplit(t *testing.T) {
 
 func TestReplicaThatNamesTooFewNSQDMissesAndSaysWhy(t *testing.T) {
 	w := alone(t, 3)
+	awaitWarm()
 	link := testbed.NewLink(t)
 	few := w.replica(named(w.Node(0).HTTP))
 	set(t, few, "k", "old")
