@@ -55,6 +55,9 @@ func (c *Cluster) snapshot(now time.Time) Snapshot {
 	return snapshot
 }
 
+// OnlyNamed reports whether no node has come from an nsqlookupd.
+func (s Snapshot) OnlyNamed() bool { return s.Named && s.ListedAt.IsZero() }
+
 // Census returns the number of nodes that may be running, and the IDs of those
 // that are connected.
 func (s Snapshot) Census() (size int, ids []uint64) {

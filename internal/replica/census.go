@@ -39,7 +39,7 @@ func (c *census) hear(cluster broker.Snapshot, token uint64, sibling bool, note 
 			delete(c.reports, token)
 		}
 		return
-	case !sibling && cluster.Named && cluster.ListedAt.IsZero():
+	case !sibling && cluster.OnlyNamed():
 		return
 	}
 	c.observe(cluster, now)

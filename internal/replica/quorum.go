@@ -43,7 +43,8 @@ type quorumRule struct{ census }
 //
 // While some nodes are warming up, the older ones must also be a quorum by
 // themselves. No write can then complete on the new nodes alone, so a new node
-// counts even if the link to it has missed messages.
+// counts even if the link to it has missed messages. Nodes do not warm up
+// without an nsqlookupd, where a replica may have been using one alone.
 func (q *quorumRule) satisfied(cluster broker.Snapshot, now time.Time, reach func(*broker.Node) contact) bool {
 	var listAge time.Duration
 	if !cluster.ListedAt.IsZero() {
@@ -59,7 +60,7 @@ func (q *quorumRule) satisfied(cluster broker.Snapshot, now time.Time, reach fun
 		if fresh && n.Stopped {
 			continue
 		}
-		c, isNew := reach(n.Node), warmingUp(n, now)
+		c, isNew := reach(n.Node), !cluster.OnlyNamed() && warmingUp(n, now)
 		all.add(c == unbroken || c == reconnected && isNew)
 		strict.add(c == unbroken)
 		if !isNew {

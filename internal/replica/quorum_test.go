@@ -22,9 +22,11 @@ const noLookupd = time.Duration(-1)
 // the order of their addresses. A word starts with the contact: + is unbroken,
 // ~ reconnected and - unreached. The rest is "stopped", "listed" for a node that
 // has just been listed, or the node's uptime, which is an hour by default.
+// The prefix "named:" says that Config.NSQD names some of them.
 func isQuorum(t *testing.T, q *quorumRule, nodes string, listAge time.Duration) bool {
 	var cluster broker.Snapshot
-	if cluster.Named = listAge == noLookupd; !cluster.Named {
+	nodes, cluster.Named = strings.CutPrefix(nodes, "named:")
+	if listAge != noLookupd {
 		cluster.ListedAt = testNow.Add(-listAge)
 	}
 	contacts := map[*broker.Node]contact{}
@@ -66,10 +68,12 @@ func TestQuorum(t *testing.T) {
 		{"half without the first", "- + + -", 0, false},
 		{"the tie-break with a fresh list", "+ -", 3*s - 1, true},
 		{"no tie-break with an older list", "+ -", 3 * s, false},
-		{"a majority of named nodes", "- + +", noLookupd, true},
-{"no tie-break among named nodes", "+ -", noLookupd, false},
-{"no tie-break among the older of named nodes", "+ - +1s", noLookupd, false},
-{"no tie-break among named nodes that are all new", "+1s ~1s +1s -1s", noLookupd, false},
+		{"a majority of named nodes", "named: - + +", noLookupd, true},
+		{"no tie-break among named nodes", "named: + -", noLookupd, false},
+		{"a new named node counts at once", "named: - +1s +1s", noLookupd, true},
+		{"but not on a link that missed messages", "named: + ~1s", noLookupd, false},
+		{"no tie-break among the older if some are named", "named: + - +1s", 0, false},
+		{"no tie-break among new nodes if some are named", "named: +1s ~1s +1s -1s", 0, false},
 
 		{"stopped nodes do not count", "-stopped -stopped +", 3*s - 1, true},
 		{"stopped nodes count with an older list", "-stopped -stopped +", 3 * s, false},

@@ -3,6 +3,7 @@ package cache
 import (
 	"context"
 	"net"
+	"slices"
 	"strconv"
 	"strings"
 	"testing"
@@ -19,17 +20,24 @@ func named(nsqd ...string) option {
 	return func(c *colony.Config) { c.Lookupd, c.NSQD = nil, nsqd }
 }
 
-// awaitWarm waits until the nsqd that are running count in full towards a quorum.
-// Nothing outside shows when they do.
-func awaitWarm() { time.Sleep(8 * time.Second) }
-
-// alone returns n nsqd that have no nsqlookupd, so that Config.NSQD is all that a
-// replica can know of them.
-func alone(t *testing.T, n int) world {
+// newWorldOf is newWorld with n nsqd.
+func newWorldOf(t *testing.T, n int) world {
 	t.Parallel()
-	w := world{testbed.NewCluster(t, n), t}
-	w.LookupdServer().Kill()
-	return w
+	return world{testbed.NewCluster(t, n), t}
+}
+
+// confined is the configuration of a replica that names some nsqd, and cannot reach
+// the others even if it learns of them.
+func (w world) confined(link *testbed.Link, nodes ...*testbed.Server) option {
+	var nsqd []string
+	for _, n := range w.Nodes() {
+		if slices.Contains(nodes, n) {
+			nsqd = append(nsqd, n.HTTP)
+		} else {
+			link.Cut(n.Addrs()...)
+		}
+	}
+	return func(c *colony.Config) { c.Lookupd, c.NSQD, c.Dial = nil, nsqd, link.Dial }
 }
 
 // neverStale has each replica write in turn. Once a write has succeeded, every
@@ -50,7 +58,7 @@ func neverStale(t *testing.T, replicas ...*colony.Service) {
 }
 
 func TestReplicasThatSpellAnAddressDifferentlyAreNotStaleInASplit(t *testing.T) {
-	w := alone(t, 2)
+	w := newWorldOf(t, 2)
 	first, second := w.byAddress()
 	left, right := testbed.NewLink(t), testbed.NewLink(t)
 	// To the second replica the first nsqd has a name, and so sorts last.
@@ -73,10 +81,9 @@ func TestReplicasThatSpellAnAddressDifferentlyAreNotStaleInASplit(t *testing.T) 
 }
 
 func TestReplicasThatNameAsManyNSQDButOthersAreNotStaleInASplit(t *testing.T) {
-	w := alone(t, 5)
-	awaitWarm()
+	w := newWorldOf(t, 5)
 	left, right := testbed.NewLink(t), testbed.NewLink(t)
-	replicas := []*colony.Service{w.replica(named(w.NSQD()[:3]...), via(left)), w.replica(named(w.NSQD()[2:]...), via(right))}
+	replicas := []*colony.Service{w.replica(w.confined(left, w.Nodes()[:3]...)), w.replica(w.confined(right, w.Nodes()[2:]...))}
 	writesWork(t, replicas)
 
 	left.Cut(w.Node(2).Addrs()...)
@@ -85,16 +92,15 @@ func TestReplicasThatNameAsManyNSQDButOthersAreNotStaleInASplit(t *testing.T) {
 }
 
 func TestReplicaThatNamesTooFewNSQDMissesAndSaysWhy(t *testing.T) {
-	w := alone(t, 3)
-	awaitWarm()
+	w := newWorldOf(t, 3)
 	link := testbed.NewLink(t)
-	few := w.replica(named(w.Node(0).HTTP))
+	few := w.replica(w.confined(testbed.NewLink(t), w.Node(0)))
 	set(t, few, "k", "old")
 	all := w.replica(named(w.NSQD()...), via(link))
 	set(t, all, "k", "new")
 	assert.Equal(t, miss, get(t, few, "k"))
 	assert.ErrorContains(t, few.Cache().Set(within(t, slack), "k", nil, 0), "the same Config.NSQD")
-	late := w.replica(named(w.Node(0).HTTP))
+	late := w.replica(w.confined(testbed.NewLink(t), w.Node(0)))
 	assert.Equal(t, miss, get(t, late, "k"), "it does not wait for a copy that cannot come")
 
 	// Silence does not show that the other replica has gone, but its goodbye does.
@@ -107,8 +113,8 @@ func TestReplicaThatNamesTooFewNSQDMissesAndSaysWhy(t *testing.T) {
 }
 
 func TestAnotherServiceMayNameOtherNSQD(t *testing.T) {
-	w := alone(t, 3)
-	replicas := []*colony.Service{w.replica(named(w.Node(0).HTTP)), w.replica(named(w.Node(0).HTTP))}
+	w := newWorldOf(t, 3)
+	replicas := []*colony.Service{w.replica(w.confined(testbed.NewLink(t), w.Node(0))), w.replica(w.confined(testbed.NewLink(t), w.Node(0)))}
 	w.service("other", named(w.NSQD()...))
 	writesWork(t, replicas)
 }

@@ -100,7 +100,6 @@ func TestOfTwoGroupsOnDifferentNSQDOnlyOneHasTheCache(t *testing.T) {
 			if discovery == "named" { // which has no tie-break
 				winning = append(winning, w.AddNode().Addrs()...)
 				find = named(w.NSQD()...)
-				awaitWarm()
 			}
 			toFirst, toSecond := testbed.NewLink(t), testbed.NewLink(t)
 			winner := w.replica(find, via(toFirst))
