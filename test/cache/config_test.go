@@ -146,3 +146,13 @@ func TestCacheThatIsFullOfExpiredKeysTakesNewOnes(t *testing.T) {
 		everywhere(t, replicas, "new"+strconv.Itoa(i), string(value))
 	}
 }
+
+func TestReplicasThatNameDifferentNSQDOfOneClusterShareTheCache(t *testing.T) {
+	w := newWorld(t)
+	first := w.replica(named(w.Node(0).HTTP))
+	set(t, first, "k", "old")
+	second := w.replica(named(w.Node(1).HTTP))
+	set(t, second, "k", "new")
+	assert.Contains(t, []string{"new", miss}, get(t, first, "k"))
+	writesWork(t, []*colony.Service{first, second})
+}
