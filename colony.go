@@ -38,9 +38,14 @@ type Config struct {
 	// Lookupd lists the HTTP addresses of nsqlookupd. If NSQD is empty too, the
 	// default is 127.0.0.1:4161. Here and in NSQD, the scheme and the port are
 	// optional, and one string may hold several, with commas or spaces between.
+	// With https:// the default port is 443. If a name has several addresses in
+	// DNS, all of them are used, and Dial is given each.
 	Lookupd []string
 	// NSQD lists the HTTP addresses of nsqd, for clusters without nsqlookupd.
-	// Give every instance the same list.
+	// Give every instance the same list, with one address for each nsqd. An
+	// instance also uses the nsqd that others have used together with its own, if
+	// it can reach them. Open refuses a load balancer, and mapped ports that do not
+	// lead to one nsqd.
 	NSQD []string
 	// Namespace keeps colonies that share a cluster apart.
 	Namespace string

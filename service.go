@@ -166,7 +166,8 @@ func (s *Service) Members() []Member {
 }
 
 // Health returns nil if the instance can send and receive: it is not shutting
-// down, at least one nsqd has all its subscriptions, and none refuses one.
+// down, at least one nsqd has all its subscriptions and a disk that works, none
+// refuses a subscription, and no address in Config.NSQD has proved to be a mistake.
 // Otherwise it returns the reason. It never waits, and suits a readiness probe.
 func (s *Service) Health() error {
 	err := s.invalid
@@ -175,7 +176,7 @@ func (s *Service) Health() error {
 	case s.stopping.Load():
 		err = ErrClosed
 	default:
-		err = cmp.Or(s.instance.Roster.Err(), s.delivery.Err())
+		err = cmp.Or(s.instance.Cluster.DiskErr(), s.instance.Roster.Err(), s.instance.Cluster.Mistake(), s.delivery.Err())
 	}
 	if err != nil {
 		return fmt.Errorf("colony: %w", err)

@@ -50,7 +50,9 @@ func parseAddress(text, defaultPort string) (address, error) {
 	if a.port == "" {
 		a.port, path = path, ""
 	}
-	if a.port == "" {
+	if a.port == "" && a.secure {
+		a.port = "443" // NSQ's usual ports speak plain HTTP, so this is a proxy
+	} else if a.port == "" {
 		a.port = defaultPort
 	}
 	switch port, err := strconv.ParseUint(a.port, 10, 16); {

@@ -17,7 +17,7 @@ func TestAddressesAreReadAsPeopleWriteThem(t *testing.T) {
 		"0.0.0.0/4000":           {local},
 		"[::]:4000":              {local},
 		"[::1]:4000":             {{host: "::1", port: "4000"}},
-		"https://nsq":            {{host: "nsq", port: "4161", secure: true}},
+		"https://nsq":            {{host: "nsq", port: "443", secure: true}},
 		"a:1, b":                 {{host: "a", port: "1"}, {host: "b", port: "4161"}},
 	} {
 		got, err := parseAddresses([]string{text}, "4161")

@@ -46,17 +46,21 @@ type Cluster struct {
 
 	config     Config
 	http       *http.Client
-	lookupds   []*lookupd
+	named      []address // from Config.Lookupd
 	static     []address // from Config.NSQD
+	peers      peers
 	rediscover wait.Wakeup
 	ctx        context.Context
 	stop       context.CancelFunc
 	running    sync.WaitGroup
 
-	nodes      atomic.Pointer[[]*Node] // sorted by address, replaced under mu
-	maxMessage atomic.Int64
+	nodes         atomic.Pointer[[]*Node] // all without the aliases, replaced under mu
+	lookupds      atomic.Pointer[[]*lookupd]
+	maxMessage    atomic.Int64
+	authenticated atomic.Bool // some nsqd has accepted the secret
 
 	mu          sync.Mutex
+	all         []*Node // one for each address, and sorted by it
 	subs        map[*Subscription]struct{}
 	attachments uint64
 	listed      []nodeInfo // nsqlookupd's last answer that was not empty
@@ -79,16 +83,12 @@ func New(config Config) (*Cluster, error) {
 	if config.Dial == nil {
 		config.Dial = new(net.Dialer).DialContext
 	}
-	c := &Cluster{config: config, static: static, rediscover: wait.NewWakeup(), subs: map[*Subscription]struct{}{}}
+	c := &Cluster{config: config, named: lookupds, static: static, rediscover: wait.NewWakeup(), subs: map[*Subscription]struct{}{}}
 	c.ctx, c.stop = context.WithCancel(context.Background())
-	c.http = c.newHTTPClient()
+	c.http = c.newHTTPClient("")
 	c.nodes.Store(new([]*Node))
-	for _, a := range lookupds {
-		c.lookupds = append(c.lookupds, &lookupd{
-			api:    c.newAPI(a),
-			outage: outage{log: config.Logger, attrs: []any{"address", a.String()}, what: "nsqlookupd"},
-		})
-	}
+	c.lookupds.Store(new([]*lookupd))
+	c.peers.wakeup = wait.NewWakeup()
 	return c, nil
 }
 
@@ -99,9 +99,10 @@ func (c *Cluster) Start() {
 			c.node(a, 0)
 		}
 	})
-	if len(c.lookupds) > 0 {
+	if len(c.named) > 0 {
 		c.running.Go(c.discover)
 	}
+	c.running.Go(c.followPeers)
 }
 
 // Close drops every connection and waits for the goroutines.
@@ -109,10 +110,13 @@ func (c *Cluster) Close() {
 	c.update(c.stop)
 	c.running.Wait()
 	c.http.CloseIdleConnections()
+	for _, l := range *c.lookupds.Load() {
+		l.client.CloseIdleConnections()
+	}
 }
 
-// Nodes returns the known nodes, up or down, sorted by address. The caller
-// must not change the slice.
+// Nodes returns the known nodes, up or down, sorted by address. Addresses that
+// have led to the same nsqd count as one. The caller must not change the slice.
 func (c *Cluster) Nodes() []*Node { return *c.nodes.Load() }
 
 // MaxMessage returns the size of the largest message that every connected node
@@ -133,7 +137,7 @@ func (c *Cluster) Err() error {
 		causes = append(causes, n.Err())
 	}
 	if len(causes) == 0 {
-		for _, l := range c.lookupds {
+		for _, l := range *c.lookupds.Load() {
 			causes = append(causes, l.err())
 		}
 	}
@@ -150,16 +154,15 @@ func (c *Cluster) Err() error {
 // node returns the node at an address, which it starts if it is new. The
 // caller holds mu.
 func (c *Cluster) node(a address, tcpPort int) *Node {
-	nodes := c.Nodes()
-	i, found := slices.BinarySearchFunc(nodes, a.String(), func(n *Node, s string) int { return strings.Compare(n.String(), s) })
+	i, found := slices.BinarySearchFunc(c.all, a.String(), func(n *Node, s string) int { return strings.Compare(n.String(), s) })
 	if found {
-		return nodes[i]
+		return c.all[i]
 	}
 	n := &Node{cluster: c, api: c.newAPI(a), tcpPort: tcpPort, lastSeen: time.Now(), newlyListed: !c.listedAt.IsZero()}
 	n.outage = outage{log: c.config.Logger, attrs: []any{"address", a.String()}, what: "nsqd"}
 	n.disk = outage{log: c.config.Logger, attrs: []any{"address", a.String()}, what: "the disk of an nsqd"}
 	n.ctx, n.forget = context.WithCancel(c.ctx)
-	c.nodes.Store(new(slices.Insert(slices.Clone(nodes), i, n)))
+	c.all = slices.Insert(c.all, i, n)
 	if c.ctx.Err() == nil {
 		c.running.Go(n.run)
 		for sub := range c.subs {
@@ -169,15 +172,16 @@ func (c *Cluster) node(a address, tcpPort int) *Node {
 	return n
 }
 
-// update runs change under mu, and then recomputes the message size limit and
-// which nodes are attached. After unlocking, it logs recoveries and fires
-// Changed.
+// update runs change under mu, and then recomputes the list of nodes, the message
+// size limit and which nodes are attached. After unlocking, it logs recoveries and
+// fires Changed.
 func (c *Cluster) update(change func()) {
 	var attached []*Node
 	c.mu.Lock()
 	change()
+	c.nodes.Store(new(slices.DeleteFunc(slices.Clone(c.all), func(n *Node) bool { return n.alias })))
 	maxMessage := 0
-	for _, n := range c.Nodes() {
+	for _, n := range c.all {
 		p := n.publisher.Load()
 		if p != nil && (maxMessage == 0 || p.limits.maxMessage < maxMessage) {
 			maxMessage = p.limits.maxMessage

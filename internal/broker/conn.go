@@ -11,6 +11,7 @@ import (
 	"fmt"
 	"io"
 	"net"
+	"strings"
 	"sync/atomic"
 	"time"
 
@@ -18,8 +19,11 @@ import (
 )
 
 const (
-	// handshakeTimeout covers dialling, TLS, AUTH and SUB.
+	// handshakeTimeout covers dialling, TLS and AUTH.
 	handshakeTimeout = 5 * time.Second
+	// subscribeTimeout covers SUB. Before nsqd creates a topic it asks every
+	// nsqlookupd, and by default waits 5 s for one that is frozen.
+	subscribeTimeout = 12 * time.Second
 	// slowHeartbeat lets a connection outlast a short freeze of this process. nsqd
 	// disconnects a client that leaves two heartbeats unanswered.
 	slowHeartbeat = 5 * time.Second
@@ -49,6 +53,7 @@ type conn struct {
 // dial connects and then sends first, if that is not nil. The connection ends
 // with ctx.
 func (n *Node) dial(ctx context.Context, limits *limits, interval time.Duration, first *nsq.Command) (*conn, error) {
+	interval = min(interval, limits.maxHeartbeat)
 	c := &conn{maxFrame: limits.maxMessage + frameOverhead, readTimeout: interval * 5 / 2, opened: time.Now()}
 	c.life, c.fail = context.WithCancelCause(ctx)
 	timeout := time.AfterFunc(handshakeTimeout, func() { c.fail(errors.New("no answer to the handshake")) })
@@ -56,13 +61,14 @@ func (n *Node) dial(ctx context.Context, limits *limits, interval time.Duration,
 
 	socket, err := n.cluster.config.Dial(c.life, "tcp", limits.tcp)
 	if err != nil {
-		return nil, c.end(err)
+		return nil, unreachable{c.end(err)}
 	}
 	c.socket, c.w, c.r = socket, socket, bufio.NewReaderSize(socket, 16<<10)
 	n.cluster.running.Go(c.watch)
 
-	err = c.handshake(&n.cluster.config, n.api.host, interval, limits)
+	err = c.handshake(n, interval, limits)
 	if err == nil && first != nil {
+		timeout.Reset(subscribeTimeout)
 		_, err = c.roundTrip(first)
 	}
 	if err != nil {
@@ -71,10 +77,11 @@ func (n *Node) dial(ctx context.Context, limits *limits, interval time.Duration,
 	return c, nil
 }
 
-func (c *conn) handshake(config *Config, host string, interval time.Duration, limits *limits) error {
+func (c *conn) handshake(n *Node, interval time.Duration, limits *limits) error {
+	config := &n.cluster.config
 	identify, err := nsq.Identify(map[string]any{
 		"client_id":           config.ClientID,
-		"user_agent":          "colony",
+		"user_agent":          n.userAgent(),
 		"feature_negotiation": true,
 		"tls_v1":              config.TLS != nil,
 		"heartbeat_interval":  interval.Milliseconds(),
@@ -107,7 +114,7 @@ func (c *conn) handshake(config *Config, host string, interval time.Duration, li
 		if !features.TLSv1 {
 			return finalError{errors.New("it does not offer TLS, which Config.TLS demands; start it with --tls-cert and --tls-key")}
 		}
-		if err := c.startTLS(config.TLS.Clone(), host); err != nil {
+		if err := c.startTLS(config.TLS.Clone(), n.api.host); err != nil {
 			return explain(fmt.Errorf("TLS: %w", err))
 		}
 	}
@@ -121,11 +128,19 @@ func (c *conn) handshake(config *Config, host string, interval time.Duration, li
 	if err == nil {
 		_, err = c.roundTrip(auth)
 	}
-	if errors.Is(err, errRefused) {
-		// nsqd gives one answer for a wrong secret and an auth server that is down.
-		return finalError{fmt.Errorf("%w; check Config.AuthSecret and nsqd's auth server", err)}
+	if err == nil {
+		n.cluster.authenticated.Store(true)
 	}
-	return err
+	if !errors.Is(err, errRefused) {
+		return err
+	}
+	// nsqd gives one answer for a wrong secret and an auth server that is down. If the
+	// secret has worked before, the auth server is the likelier cause, and may return.
+	err = fmt.Errorf("%w; check Config.AuthSecret and nsqd's auth server", err)
+	if n.cluster.authenticated.Load() && strings.Contains(err.Error(), "E_AUTH_FAILED") {
+		return err
+	}
+	return finalError{err}
 }
 
 func (c *conn) startTLS(config *tls.Config, host string) error {
@@ -223,6 +238,10 @@ func (c *conn) end(err error) error {
 // refusal turns an error frame into an error.
 func refusal(frame []byte) error {
 	err := fmt.Errorf("%w: %s", errRefused, frame)
+	// The first text is that of nsqd 1.3, and the second that of 1.2.
+	if bytes.Contains(frame, []byte(" exceeds limit of ")) || bytes.HasPrefix(frame, []byte("E_TOO_MANY_CHANNEL_CONSUMERS")) {
+		return finalError{fmt.Errorf("%w; raise nsqd's --max-channel-consumers, or run fewer replicas", err)}
+	}
 	for _, code := range []string{"E_UNAUTHORIZED", "E_AUTH_FIRST", "E_BAD_", "E_INVALID"} {
 		if bytes.HasPrefix(frame, []byte(code)) {
 			return finalError{err}

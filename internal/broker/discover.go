@@ -4,8 +4,6 @@ import (
 	"fmt"
 	"slices"
 	"strconv"
-	"sync"
-	"sync/atomic"
 	"time"
 
 	"github.com/colonymq/colony/internal/wait"
@@ -14,12 +12,6 @@ import (
 // forgetAfter is how long a node that is neither listed nor connected is still
 // tried.
 const forgetAfter = 2 * time.Minute
-
-type lookupd struct {
-	*api
-	outage   outage
-	answered atomic.Bool
-}
 
 // nodeInfo is an nsqd as its /info and nsqlookupd's /nodes describe it.
 type nodeInfo struct {
@@ -32,29 +24,23 @@ type nodeInfo struct {
 	Started  int64    `json:"start_time"`     // in Unix seconds, from /info
 }
 
-// err explains why no node has been found through this nsqlookupd.
-func (l *lookupd) err() error {
-	if err := l.outage.get(); err != nil || !l.answered.Load() {
-		return err
-	}
-	return fmt.Errorf("nsqlookupd %s lists no nsqd; start one with --lookupd-tcp-address", l)
-}
-
 // discover polls every nsqlookupd until the Cluster closes. An answer names each
 // topic of each node, so larger answers are polled less often. While a node is
 // down or none is listed, polls are more frequent.
 func (c *Cluster) discover() {
+	var resolved time.Time
 	for retries := 0; ; retries++ {
-		interval := time.Second
-		answers := make([][]nodeInfo, len(c.lookupds))
-		var polls sync.WaitGroup
-		for i, l := range c.lookupds {
-			polls.Go(func() { answers[i] = c.poll(l) })
+		if resolved.IsZero() {
+			c.resolveLookupds()
+			resolved = time.Now()
+		} else if time.Since(resolved) > resolveInterval {
+			c.running.Go(c.resolveLookupds) // a slow name server must not delay the list
+			resolved = time.Now()
 		}
-		polls.Wait()
-		listed := slices.Concat(answers...)
+		listed := c.pollAll()
 		c.update(func() { c.applyList(listed, time.Now()) })
 
+		interval := time.Second
 		for _, info := range listed {
 			interval = min(max(interval, time.Duration(len(info.Topics))*25*time.Millisecond), 5*time.Second)
 		}
@@ -70,24 +56,80 @@ func (c *Cluster) discover() {
 	}
 }
 
+// pollAll returns the combined answer of all nsqlookupd. Once one has listed some
+// nodes, the others get slowLookupd to answer, and their last answers stand in for
+// them after that.
+func (c *Cluster) pollAll() (listed []nodeInfo) {
+	lookupds := *c.lookupds.Load()
+	answers, asked := make(chan bool, len(lookupds)), 0
+	for _, l := range lookupds {
+		if !l.polling.Swap(true) {
+			asked++
+			c.running.Go(func() { answers <- c.poll(l) })
+		}
+	}
+	var late <-chan time.Time
+	for ; asked > 0; asked-- {
+		select {
+		case hasNodes := <-answers:
+			if hasNodes && late == nil {
+				late = time.After(slowLookupd)
+			}
+		case <-late:
+			asked = 0
+		}
+	}
+	if late == nil {
+		return nil // old answers alone must not pass for a fresh list
+	}
+	for _, l := range lookupds {
+		if last := l.listed.Load(); last != nil {
+			listed = append(listed, *last...)
+		}
+	}
+	return listed
+}
+
 // poll asks one nsqlookupd for its nodes, and starts connecting to them without
-// waiting for the answers of the other nsqlookupd.
-func (c *Cluster) poll(l *lookupd) []nodeInfo {
+// waiting for the answers of the other nsqlookupd. It reports whether there are any.
+func (c *Cluster) poll(l *lookupd) bool {
+	defer l.polling.Store(false)
+	slow := time.AfterFunc(slowLookupd, func() { l.slow.Store(true) })
 	answer, err := get[struct{ Producers []nodeInfo }](c.ctx, l.api, "/nodes", nil)
+	l.slow.Store(!slow.Stop())
 	if c.ctx.Err() != nil {
-		return nil
+		return false
 	}
 	if err != nil {
 		err = fmt.Errorf("nsqlookupd %s: %w", l, wrongPort(err, "nsqlookupd", "4161"))
+	} else {
+		l.clash.set(findClash(answer.Producers))
 	}
 	l.outage.set(err)
 	l.answered.Store(err == nil)
+	l.listed.Store(&answer.Producers)
 	c.update(func() {
 		for _, info := range answer.Producers {
 			c.node(info.address(), info.TCPPort).listed = true
+			if slices.Contains(info.Topics, peersTopic) && !c.peers.wanted.Swap(true) {
+				c.peers.wakeup.Send()
+			}
 		}
 	})
-	return answer.Producers
+	return len(answer.Producers) > 0
+}
+
+// findClash returns an error if one nsqlookupd lists two nsqd at the same address.
+func findClash(listed []nodeInfo) error {
+	for i, a := range listed {
+		for _, b := range listed[:i] {
+			if a.address() == b.address() {
+				return fmt.Errorf("the nsqd that registered from %s and %s both claim the address %s, so only one is used; "+
+					"give each its own --broadcast-address, or its own --broadcast-tcp-port and --broadcast-http-port", a.Remote, b.Remote, a.address())
+			}
+		}
+	}
+	return nil
 }
 
 func (i nodeInfo) address() address {
@@ -113,7 +155,7 @@ func (c *Cluster) applyList(listed []nodeInfo, now time.Time) {
 	}
 	sameLookupd := same || !reconnected
 	c.listed, c.listedAt = listed, now
-	c.nodes.Store(new(slices.DeleteFunc(slices.Clone(c.Nodes()), func(n *Node) bool {
+	c.all = slices.DeleteFunc(c.all, func(n *Node) bool {
 		i := slices.IndexFunc(listed, func(info nodeInfo) bool { return info.address() == n.api.address })
 		n.unregistered = i < 0 && sameLookupd && (n.listed || n.unregistered)
 		n.listed = i >= 0
@@ -130,5 +172,5 @@ func (c *Cluster) applyList(listed []nodeInfo, now time.Time) {
 			delete(sub.states, n)
 		}
 		return true
-	})))
+	})
 }

@@ -21,7 +21,7 @@ func newListing(t *testing.T, nsqd ...string) *listing {
 	c, err := New(Config{NSQD: nsqd, Logger: slog.New(slog.DiscardHandler)})
 	require.NoError(t, err)
 	c.Close() // a closed Cluster records nodes, but starts no goroutine for them
-	c.lookupds = nil
+	c.named = nil
 	c.Start()
 	return &listing{c, time.Now()}
 }

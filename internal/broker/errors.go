@@ -22,6 +22,17 @@ type finalError struct{ error }
 
 func (e finalError) Unwrap() error { return e.error }
 
+// A mistake is a final error about an address that does not lead to exactly one
+// nsqd. See [Cluster.Mistake].
+type mistake struct{ error }
+
+func (e mistake) Unwrap() error { return finalError(e) }
+
+// An unreachable is the failure to open a TCP connection.
+type unreachable struct{ error }
+
+func (e unreachable) Unwrap() error { return e.error }
+
 // A temporaryError has several causes, of which at least one is not final.
 type temporaryError struct{ error }
 

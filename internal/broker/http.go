@@ -1,6 +1,8 @@
 package broker
 
 import (
+	"bytes"
+	"cmp"
 	"context"
 	"crypto/tls"
 	"encoding/json"
@@ -21,7 +23,10 @@ const (
 	maxHTTPBody = 64 << 20
 )
 
-var errNotFound = errors.New("not found")
+var (
+	errNotFound   = errors.New("not found")
+	errBadRequest = errors.New("status 400")
+)
 
 // An api is the HTTP side of an nsqd or nsqlookupd.
 type api struct {
@@ -32,7 +37,9 @@ type api struct {
 	moved atomic.Pointer[address]
 }
 
-func (c *Cluster) newHTTPClient() *http.Client {
+// newHTTPClient returns a client that connects to the host in each URL or, if pinned
+// is not empty, to that address in its place.
+func (c *Cluster) newHTTPClient(pinned string) *http.Client {
 	return &http.Client{
 		Timeout:       httpTimeout,
 		CheckRedirect: func(*http.Request, []*http.Request) error { return http.ErrUseLastResponse },
@@ -44,7 +51,7 @@ func (c *Cluster) newHTTPClient() *http.Client {
 				// net/http lets a dial outlive its request; this one ends with the Cluster.
 				ctx, cancel := context.WithTimeout(c.ctx, httpTimeout)
 				defer cancel()
-				return c.config.Dial(ctx, network, addr)
+				return c.config.Dial(ctx, network, cmp.Or(pinned, addr))
 			},
 		},
 	}
@@ -62,7 +69,7 @@ func get[T any](ctx context.Context, a *api, path string, query url.Values) (T, 
 
 // getDated also returns the time on the server's clock.
 func getDated[T any](ctx context.Context, a *api, path string, query url.Values) (v T, date time.Time, err error) {
-	body, date, err := a.do(ctx, http.MethodGet, path, query)
+	body, date, err := a.do(ctx, http.MethodGet, path, query, nil)
 	if err != nil {
 		return v, date, err
 	}
@@ -79,14 +86,14 @@ func (a *api) change(ctx context.Context, verb, topic, channel string) error {
 		path = "/channel/" + verb
 		query.Set("channel", channel)
 	}
-	_, _, err := a.do(ctx, http.MethodPost, path, query)
+	_, _, err := a.do(ctx, http.MethodPost, path, query, nil)
 	if verb == "delete" && errors.Is(err, errNotFound) {
 		return nil
 	}
 	return err
 }
 
-func (a *api) do(ctx context.Context, method, path string, query url.Values) (body []byte, date time.Time, err error) {
+func (a *api) do(ctx context.Context, method, path string, query url.Values, payload []byte) (body []byte, date time.Time, err error) {
 	target := a.address
 	if moved := a.moved.Load(); moved != nil {
 		target = *moved
@@ -95,11 +102,12 @@ func (a *api) do(ctx context.Context, method, path string, query url.Values) (bo
 	if target.secure {
 		u.Scheme = "https"
 	}
-	req, err := http.NewRequestWithContext(ctx, method, u.String(), nil)
+	req, err := http.NewRequestWithContext(ctx, method, u.String(), bytes.NewReader(payload))
 	if err != nil {
 		return nil, date, err
 	}
 	req.Header["Idempotency-Key"] = nil // lets net/http repeat a POST that met a stale connection
+	req.Close = path == "/info"         // a load balancer shows itself only to new connections
 	resp, err := a.client.Do(req)
 	if err != nil {
 		a.moved.Store(nil) // a restarted nsqd may have another HTTPS port
@@ -120,13 +128,15 @@ func (a *api) do(ctx context.Context, method, path string, query url.Values) (bo
 		return body, date, nil
 	case resp.StatusCode == http.StatusNotFound:
 		return nil, date, finalError{fmt.Errorf("%s: %w", path, errNotFound)}
+	case resp.StatusCode == http.StatusBadRequest:
+		return nil, date, fmt.Errorf("%s: %w", path, errBadRequest)
 	case target.secure || json.Unmarshal(body, &refusal) != nil || refusal.Port == 0:
 		return nil, date, fmt.Errorf("%s: status %d", path, resp.StatusCode)
 	case !a.hasTLS:
 		return nil, date, finalError{errors.New("it requires TLS; set Config.TLS")}
 	}
 	a.moved.Store(&address{a.host, strconv.Itoa(refusal.Port), true})
-	return a.do(ctx, method, path, query)
+	return a.do(ctx, method, path, query, payload)
 }
 
 // explain marks the transport errors that come from a wrong setting.

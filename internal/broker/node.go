@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"math"
 	"net"
 	"strconv"
 	"sync"
@@ -34,16 +35,21 @@ type Node struct {
 	api      *api
 	tcpPort  int // from nsqlookupd; 0 if the node was named directly
 	outage   outage
-	disk     outage
+	disk     outage // see watchDisk
 	refusals refusals
 	ctx      context.Context // ends when the node is forgotten
 	forget   context.CancelFunc
 
 	publisher  atomic.Pointer[publisher] // nil while down
 	attachment atomic.Uint64
+	written    atomic.Bool               // a durable topic has been used since watchDisk last looked
+	failedRun  atomic.Pointer[Run]       // the last run in which the disk failed
 	slowUntil  atomic.Pointer[time.Time] // set when an HTTP request timed out
 
 	// Guarded by cluster.mu.
+	id           uint64    // the Run.Node that was last found at the address
+	alias        bool      // another Node stands for that nsqd
+	lookalike    bool      // it is another nsqd than the one whose id it has
 	listed       bool      // in nsqlookupd's last answer
 	lastSeen     time.Time // last listed or connected
 	newlyListed  bool      // it was not in the first list, and has never connected
@@ -53,6 +59,9 @@ type Node struct {
 // limits are the settings of an nsqd that a client must respect.
 type limits struct {
 	tcp            string
+	broadcast      address // the HTTP address that the node gives nsqlookupd
+	mapped         bool    // the HTTP port that reaches the node is none that it knows of
+	maxHeartbeat   time.Duration
 	started        time.Time // on our clock, to within a second
 	distinct       time.Time // see Node.UntilDistinct
 	run            Run
@@ -63,7 +72,7 @@ type limits struct {
 	minFlush       time.Duration
 	messageTimeout time.Duration
 
-	prepared sync.Map // topic → the generation for which Prepare last ran
+	prepared sync.Map // topic → the *survey with which Prepare last ran
 }
 
 // name returns what a topic or channel is called on this node.
@@ -114,12 +123,16 @@ func (n *Node) run() {
 	for failures := 0; n.ctx.Err() == nil; failures++ {
 		p, err := n.connect()
 		if err == nil {
+			if err = n.install(p); errors.Is(err, errAlias) {
+				failures = 0
+				continue
+			}
+		}
+		if err == nil {
 			failures = 0
-			n.cluster.update(func() {
-				n.publisher.Store(p)
-				n.newlyListed = false
-			})
+			n.cluster.peers.wakeup.Send()
 			n.cluster.running.Go(func() { p.enforceTimeout(p.life) })
+			n.cluster.running.Go(p.watchDisk)
 			err = p.listen()
 			n.cluster.update(func() { n.publisher.Store(nil) })
 			if errors.Is(err, errRefused) {
@@ -139,6 +152,7 @@ func (n *Node) reportFailure(err error) {
 	}
 	if n.Err() == nil {
 		n.cluster.rediscover.Send()
+		defer n.cluster.peers.wakeup.Send() // an exchange of marks may be waiting for the node
 	}
 	n.outage.set(fmt.Errorf("nsqd %s: %w", n, err))
 	n.cluster.Changed.Broadcast()
@@ -153,6 +167,8 @@ func (n *Node) connect() (*publisher, error) {
 	switch {
 	case err == nil:
 		return newPublisher(c, n, limits), nil
+	case limits != nil && limits.mapped && errors.As(err, new(unreachable)):
+		return nil, mistake{fmt.Errorf("%w; %s", err, mappedPorts)}
 	case n.tcpPort == 0:
 		return nil, wrongPort(err, "nsqd", "4151")
 	case IsFinal(err):
@@ -172,23 +188,50 @@ func (n *Node) fetchLimits() (*limits, error) {
 		}
 		return value
 	}
+	// optional reads a setting that some versions of nsqd do not have.
+	optional := func(name string, otherwise int64) int64 {
+		if err != nil {
+			return 0
+		}
+		value := setting(name)
+		if errors.Is(err, errBadRequest) {
+			value, err = otherwise, nil
+		}
+		return value
+	}
 	l := &limits{
-		maxMessage:  int(setting("max_msg_size")),
-		memoryQueue: int(setting("mem_queue_size")),
-		maxDelay:    time.Duration(setting("max_req_timeout")),
-		minFlush:    time.Duration(setting("min_output_buffer_timeout")),
-		maxHold:     time.Duration(setting("max_msg_timeout")),
+		maxMessage:   int(setting("max_msg_size")),
+		memoryQueue:  int(setting("mem_queue_size")),
+		maxDelay:     time.Duration(min(setting("max_req_timeout"), optional("max_defer_timeout", math.MaxInt64))),
+		minFlush:     time.Duration(setting("min_output_buffer_timeout")),
+		maxHold:      time.Duration(setting("max_msg_timeout")),
+		maxHeartbeat: max(time.Duration(setting("max_heartbeat_interval")), time.Second), // the protocol has no shorter one
 	}
 	l.messageTimeout = min(messageTimeout, l.maxHold)
-
+	tcpPort, httpPort := int(optional("broadcast_tcp_port", 0)), int(optional("broadcast_http_port", 0))
 	if err != nil {
 		return nil, err
 	}
-	info, date, err := getDated[nodeInfo](n.ctx, n.api, "/info", nil)
+
+	info, date, err := n.identify()
+	if err != nil {
+		return nil, err
+	}
 	l.started = time.Now().Add(-date.Sub(time.Unix(info.Started, 0)))
-	if l.run = runOf(info); date.Unix() <= info.Started {
+	if l.run = runOf(info, tcpPort, httpPort); date.Unix() <= info.Started {
 		l.distinct = time.Now().Add(time.Second)
 	}
-	l.tcp = net.JoinHostPort(n.api.host, strconv.Itoa(cmp.Or(n.tcpPort, info.TCPPort)))
-	return l, err
+	l.broadcast = address{host: dialable(info.Host), port: strconv.Itoa(cmp.Or(httpPort, info.HTTPPort))}
+
+	// The TCP port is the one that goes with the HTTP port: both are either those on
+	// which nsqd listens, or those that it broadcasts.
+	direct := n.api.port == strconv.Itoa(info.HTTPPort)
+	switch {
+	case n.tcpPort != 0:
+		tcpPort = n.tcpPort
+	case direct && n.api.address != l.broadcast || n.api.port != l.broadcast.port:
+		tcpPort, l.mapped = info.TCPPort, !direct && !n.api.secure
+	}
+	l.tcp = net.JoinHostPort(n.api.host, strconv.Itoa(cmp.Or(tcpPort, info.TCPPort)))
+	return l, nil
 }

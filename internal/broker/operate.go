@@ -58,7 +58,7 @@ func (t *Tap) Close() {
 func (c *Cluster) Registered(ctx context.Context, wanted func(topic string) bool) (map[string][]string, error) {
 	registered := map[string][]string{}
 	var errs []error
-	for _, l := range c.lookupds {
+	for _, l := range *c.lookupds.Load() {
 		all, err := get[struct{ Topics []string }](ctx, l.api, "/topics", nil)
 		for _, topic := range all.Topics {
 			if err == nil && wanted(topic) {

@@ -70,6 +70,9 @@ type receipt struct {
 // how many, from the first on, were surely accepted. If the limit ends the
 // wait, the bodies must not be changed afterwards.
 func (n *Node) Publish(l wait.Limit, topic string, messages ...Message) (accepted int, err error) {
+	if n.mayBlock(topic) {
+		n.precreate(l, topic)
+	}
 	r := &receipt{done: make(chan struct{})}
 	r.left.Store(int32(len(messages)))
 	p, mustFlush, err := n.enqueue(topic, messages, r)
@@ -90,6 +93,17 @@ func (n *Node) Publish(l wait.Limit, topic string, messages ...Message) (accepte
 // Post sends a message without waiting for anything. It may be lost: the
 // caller repeats what matters, and must not change the body.
 func (n *Node) Post(topic string, body []byte) {
+	if !n.mayBlock(topic) {
+		n.post(topic, body)
+		return
+	}
+	go func() { // ends with the request, which forgetting the node interrupts
+		n.precreate(wait.On(n.ctx), topic)
+		n.post(topic, body)
+	}()
+}
+
+func (n *Node) post(topic string, body []byte) {
 	if p, mustFlush, _ := n.enqueue(topic, []Message{{Body: body}}, nil); mustFlush {
 		go p.flush() // ends with the write, which closing the connection interrupts
 	}
@@ -164,6 +178,9 @@ func (p *publisher) listen() error {
 		case err != nil:
 			return p.abort(p.end(err), nil)
 		case kind == nsq.FrameTypeError:
+			if isDiskFailure(data) {
+				p.node.diskFailed(p.life, string(data))
+			}
 			// nsqd hangs up after any error about a publish. Only the first
 			// command is at fault; it has not looked at the others.
 			return p.abort(p.end(errRefused), refusal(data))

@@ -62,7 +62,7 @@ func (r *Reaper) Reap(ctx context.Context) {
 		}
 	}
 
-	for _, l := range c.lookupds {
+	for _, l := range *c.lookupds.Load() {
 		if !l.answered.Load() {
 			continue
 		}

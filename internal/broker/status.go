@@ -19,9 +19,11 @@ type Run struct {
 	Started int64  // in Unix seconds, on the node's clock
 }
 
-func runOf(info nodeInfo) Run {
+// runOf takes an nsqd's /info and the ports that it broadcasts. Those tell apart
+// containers that share a host name.
+func runOf(info nodeInfo, tcpPort, httpPort int) Run {
 	hash := fnv.New64a()
-	_, _ = fmt.Fprintf(hash, "%q %q %d %d", info.Hostname, info.Host, info.TCPPort, info.HTTPPort) // never fails
+	_, _ = fmt.Fprintf(hash, "%q %q %d %d %d %d", info.Hostname, info.Host, info.TCPPort, info.HTTPPort, tcpPort, httpPort) // never fails
 	return Run{hash.Sum64(), info.Started}
 }
 
@@ -56,21 +58,9 @@ func (l *Link) LocalTime(nanos int64) time.Time {
 	return l.limits.started.Add(time.Duration(nanos - l.limits.run.Started*int64(time.Second)))
 }
 
-// Unhealthy returns nsqd's reason if its last write to disk has failed, as of the
-// last time that it was asked for any statistics.
+// Unhealthy returns nsqd's reason from when a write to its disk is seen to have
+// failed until the disk has passed a test.
 func (n *Node) Unhealthy() error { return n.disk.get() }
-
-// noteHealth records what nsqd's statistics say of its disk.
-func (n *Node) noteHealth(ctx context.Context, health string) {
-	if health == "OK" {
-		n.disk.set(nil)
-		return
-	}
-	if n.disk.get() == nil && n.api.change(ctx, "create", damageTopic, "") != nil {
-		return // the next statistics bring another try
-	}
-	n.disk.set(fmt.Errorf("nsqd %s cannot write to its disk, and may have lost messages: %s", n, health))
-}
 
 // Damaged reports whether the node is known to have failed a write to its disk, and
 // so may have lost messages, since it started.

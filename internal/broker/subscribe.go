@@ -61,7 +61,7 @@ func (c *Cluster) Subscribe(feed Feed) *Subscription {
 			return
 		}
 		c.subs[s] = struct{}{}
-		for _, n := range c.Nodes() {
+		for _, n := range c.all {
 			s.start(n)
 		}
 	})
@@ -81,7 +81,7 @@ func (s *Subscription) Await(l wait.Limit) error {
 		for n, t := range s.states {
 			live = live || t.link != nil
 			pending = pending || t.link == nil && t.err == nil && n.Attachment() != 0
-			if t.err != nil && !IsFinal(cause) {
+			if t.err != nil && !n.alias && !IsFinal(cause) {
 				cause = fmt.Errorf("nsqd %s: %w", n, t.err)
 			}
 		}
@@ -117,7 +117,7 @@ func (s *Subscription) Err() error {
 	s.cluster.mu.Lock()
 	defer s.cluster.mu.Unlock()
 	for n, t := range s.states {
-		if IsFinal(t.err) {
+		if IsFinal(t.err) && !n.alias {
 			return fmt.Errorf("nsqd %s: %w", n, t.err)
 		}
 	}
@@ -237,6 +237,11 @@ func (s *Subscription) open(ctx context.Context, n *Node, limits *limits) (*Link
 	c, err := n.dial(ctx, limits, s.feed.Heartbeat, nsq.Subscribe(topic, channel))
 	if err != nil {
 		return nil, err
+	}
+	if s.feed.Essential {
+		if err := n.checkRoute(c, limits, topic, channel); err != nil {
+			return nil, c.end(err)
+		}
 	}
 	return newLink(c, n, limits, &s.feed), nil
 }

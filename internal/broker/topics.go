@@ -66,8 +66,8 @@ func (n *Node) stats(ctx context.Context, topic, channel string) ([]TopicStats, 
 		"format": {"json"}, "topic": {topic}, "channel": {channel},
 		"include_clients": {"false"}, "include_mem": {"false"},
 	})
-	if err == nil {
-		n.noteHealth(ctx, stats.Health)
+	if err == nil && stats.Health != "OK" {
+		n.diskFailed(ctx, stats.Health)
 	}
 	return stats.Topics, n.wrapError(err)
 }
@@ -99,7 +99,7 @@ func (c *Cluster) Delete(ctx context.Context, topic, channel string) error {
 
 func (c *Cluster) unregister(ctx context.Context, topic, channel string) error {
 	var errs []error
-	for _, l := range c.lookupds {
+	for _, l := range *c.lookupds.Load() {
 		if err := l.change(ctx, "delete", topic, channel); err != nil {
 			errs = append(errs, fmt.Errorf("nsqlookupd %s: %w", l, err))
 		}

@@ -46,11 +46,13 @@ func (r *Roster) Await(l wait.Limit, now time.Time) error {
 }
 
 // Join is Await for a new instance. After the first node has synced, it waits up
-// to a second for the others. It fails if the profile is too large for nsqd.
+// to a second for the others. It fails if an address in Config.NSQD is a mistake, or
+// if the profile is too large for nsqd.
 func (r *Roster) Join(l wait.Limit) error {
 	if err := r.Await(l, time.Now()); err != nil {
 		return err
 	}
+	r.config.Cluster.AwaitPeers(l)
 	ctx, cancel := l.Within(time.Second)
 	defer cancel()
 	_ = r.changed.Until(wait.On(ctx), func() bool { // a timeout is fine, since one node has synced
@@ -58,5 +60,5 @@ func (r *Roster) Join(l wait.Limit) error {
 			return n.Err() == nil && !slices.ContainsFunc(*r.synced.Load(), func(at *attachment) bool { return at.node == n })
 		})
 	})
-	return r.checkSize(r.profile())
+	return cmp.Or(r.config.Cluster.Mistake(), r.checkSize(r.profile()))
 }

@@ -2,6 +2,7 @@ package roster
 
 import (
 	"cmp"
+	"encoding/binary"
 	"errors"
 	"hash/fnv"
 	"slices"
@@ -29,14 +30,14 @@ type Audience struct {
 }
 
 // Pick chooses the node on which to publish to a topic: one on which the whole
-// audience is subscribed. If there is none yet, Pick fails and the caller should
-// soon try again. The generation changes when a new service starts to share the
-// content type.
+// audience is subscribed and, if the topic is durable, whose disk works. If there is
+// none yet, Pick fails and the caller should soon try again. The generation changes
+// when a new service starts to share the content type.
 func (r *Roster) Pick(topic string, a Audience) (n *broker.Node, generation int, err error) {
 	var buffer [4]candidate[*broker.Node] // keeps the list off the heap in a small cluster
 	now, synced, candidates := time.Now(), r.synced.Load(), buffer[:0]
 	for _, at := range *synced {
-		if !at.alive(now) {
+		if !at.alive(now) || at.node.Unhealthy() != nil && names.IsDurable(topic) {
 			continue
 		}
 		c := candidate[*broker.Node]{node: at.node, attached: at.opened}
@@ -45,8 +46,8 @@ func (r *Roster) Pick(topic string, a Audience) (n *broker.Node, generation int,
 		}
 		candidates = append(candidates, c)
 	}
-	if len(candidates) == 0 { // the roster holds no lease
-		return nil, 0, cmp.Or(r.Err(), errPending)
+	if len(candidates) == 0 { // the roster holds no lease, or no disk works
+		return nil, 0, cmp.Or(r.Err(), r.config.Cluster.DiskErr(), errPending)
 	}
 
 	var consumers []Consumer
@@ -129,7 +130,8 @@ func (r *Roster) rank(n *broker.Node, topic string, a Audience) uint64 {
 		return 0
 	}
 	hash := fnv.New64a()
-	_, _ = hash.Write([]byte(n.String() + topic)) // never fails
+	// Instances may spell the node's address differently, so the hash is of its identity.
+	_, _ = hash.Write(append(binary.BigEndian.AppendUint64(make([]byte, 0, 72), n.Run().Node), topic...)) // never fails
 	rank := hash.Sum64()
 	if !a.SameNode {
 		rank ^= r.config.Token

@@ -6,6 +6,7 @@ import (
 	"net/http/httptest"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"testing"
 )
 
@@ -27,6 +28,11 @@ type AuthServer struct {
 	// Addr is its host:port.
 	Addr string
 
+	// TTL is for how many seconds nsqd may keep an answer. It starts at an hour.
+	TTL atomic.Int64
+	// Down makes the server fail every question.
+	Down atomic.Bool
+
 	mu   sync.Mutex
 	seen []string
 }
@@ -35,17 +41,22 @@ type AuthServer struct {
 // refuses other secrets.
 func NewAuthServer(t testing.TB, grants map[string][]Authorization) *AuthServer {
 	a := &AuthServer{}
+	a.TTL.Store(3600)
 	server := httptest.NewUnstartedServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		secret := r.FormValue("secret")
 		a.mu.Lock()
 		a.seen = append(a.seen, secret)
 		a.mu.Unlock()
+		if a.Down.Load() {
+			http.Error(w, "down", http.StatusServiceUnavailable)
+			return
+		}
 		granted, ok := grants[secret]
 		if !ok {
 			http.Error(w, "unknown secret", http.StatusForbidden)
 			return
 		}
-		_ = json.NewEncoder(w).Encode(map[string]any{"ttl": 3600, "identity": "testbed", "authorizations": granted})
+		_ = json.NewEncoder(w).Encode(map[string]any{"ttl": a.TTL.Load(), "identity": "testbed", "authorizations": granted})
 	}))
 	// nsqd makes a new HTTP client for each question and never closes it.
 	server.Config.SetKeepAlivesEnabled(false)

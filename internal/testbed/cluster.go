@@ -17,6 +17,7 @@ type Cluster struct {
 
 	mu    sync.Mutex
 	nodes []*Server
+	more  []*Server // further nsqlookupd
 }
 
 // NewCluster starts nsqlookupd and n nsqd, and returns once all are listed.
@@ -33,7 +34,9 @@ func NewCluster(t testing.TB, n int, flags ...string) *Cluster {
 		for _, node := range c.Nodes() {
 			node.cleanUp()
 		}
-		c.lookupd.cleanUp()
+		for _, lookupd := range append(c.more, c.lookupd) {
+			lookupd.cleanUp()
+		}
 	})
 	c.lookupd.Start()
 	for range n {
@@ -42,8 +45,29 @@ func NewCluster(t testing.TB, n int, flags ...string) *Cluster {
 	return c
 }
 
+// AddLookupd starts one more nsqlookupd, with which the nodes that are added later
+// register too.
+func (c *Cluster) AddLookupd() *Server {
+	c.t.Helper()
+	s := newServer(c.t, roleLookupd)
+	c.more = append(c.more, s)
+	s.Start()
+	return s
+}
+
 // AddNode starts one more nsqd, with flags after those of the cluster.
 func (c *Cluster) AddNode(flags ...string) *Server {
+	c.t.Helper()
+	return c.addNode(append([]*Server{c.lookupd}, c.more...), flags)
+}
+
+// AddLoneNode is AddNode for an nsqd that has no nsqlookupd.
+func (c *Cluster) AddLoneNode(flags ...string) *Server {
+	c.t.Helper()
+	return c.addNode(nil, flags)
+}
+
+func (c *Cluster) addNode(lookupds []*Server, flags []string) *Server {
 	c.t.Helper()
 	s := newServer(c.t, roleNSQD)
 	c.mu.Lock()
@@ -51,13 +75,15 @@ func (c *Cluster) AddNode(flags ...string) *Server {
 	id := strconv.Itoa(len(c.nodes))
 	c.mu.Unlock()
 
-	s.lookupd = c.lookupd
+	s.lookupds = lookupds
+	for _, lookupd := range lookupds {
+		s.flags = append(s.flags, "--lookupd-tcp-address="+lookupd.TCP)
+	}
 	s.dir = filepath.Join(c.dir, "nsqd-"+id)
 	s.flags = slices.Concat(s.flags, []string{
 		"--https-address=" + s.HTTPS,
 		"--node-id=" + id,
 		"--data-path=" + s.dir,
-		"--lookupd-tcp-address=" + c.lookupd.TCP,
 	}, c.flags, flags)
 	s.Start()
 	return s

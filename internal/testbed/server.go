@@ -20,13 +20,13 @@ type Server struct {
 	// The addresses, as host:port. Only an nsqd with a certificate serves HTTPS.
 	TCP, HTTP, HTTPS string
 
-	t       testing.TB
-	role    string
-	flags   []string
-	guard   net.Listener
-	dir     string     // of an nsqd
-	lookupd *Server    // of an nsqd
-	runs    []*Process // the last is the current one; the others are kept for their logs
+	t        testing.TB
+	role     string
+	flags    []string
+	guard    net.Listener
+	dir      string     // of an nsqd
+	lookupds []*Server  // of an nsqd
+	runs     []*Process // the last is the current one; the others are kept for their logs
 }
 
 func newServer(t testing.TB, role string) *Server {
@@ -56,8 +56,10 @@ func (s *Server) Start() {
 	}
 	s.runs = append(s.runs, spawn(s.t, s.role, s.flags))
 	s.process().WaitLine(listening)
-	if l := s.lookupd; l != nil && l.Running() && !l.process().frozen.Load() {
-		s.awaitListed()
+	for _, l := range s.lookupds {
+		if l.Running() && !l.process().frozen.Load() {
+			s.awaitListed(l)
+		}
 	}
 }
 
@@ -94,7 +96,7 @@ func (s *Server) process() *Process { return s.runs[len(s.runs)-1] }
 
 // awaitListed looks for the node's TCP port, because a test may have it
 // broadcast another host.
-func (s *Server) awaitListed() {
+func (s *Server) awaitListed(lookupd *Server) {
 	s.t.Helper()
 	_, port, _ := net.SplitHostPort(s.TCP)
 	for _, f := range s.flags {
@@ -108,7 +110,7 @@ func (s *Server) awaitListed() {
 				TCPPort int `json:"tcp_port"`
 			}
 		}
-		getJSON(t, s.lookupd.HTTP, "/nodes", &list)
+		getJSON(t, lookupd.HTTP, "/nodes", &list)
 		var ports []string
 		for _, p := range list.Producers {
 			ports = append(ports, strconv.Itoa(p.TCPPort))

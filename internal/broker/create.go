@@ -1,0 +1,51 @@
+package broker
+
+import (
+	"context"
+	"errors"
+	"slices"
+
+	"github.com/colonymq/colony/internal/names"
+	"github.com/colonymq/colony/internal/wait"
+)
+
+// createTopic returns once a topic exists. nsqd adds a new topic at once, but
+// answers the command that caused it only when it has asked every nsqlookupd for
+// the topic's channels, which takes 5 s if one is frozen. Meanwhile the topic takes
+// other clients' commands, and keeps their messages.
+func (n *Node) createTopic(ctx context.Context, topic string) error {
+	brief, cancel := context.WithTimeout(ctx, Stall)
+	defer cancel()
+	err := n.api.change(brief, "create", topic, "")
+	if errors.Is(err, context.DeadlineExceeded) {
+		// If the first request has added the topic, the second is answered at once.
+		err = n.api.change(ctx, "create", topic, "")
+	}
+	return err
+}
+
+func (n *Node) createChannel(ctx context.Context, topic, channel string) error {
+	if err := n.createTopic(ctx, topic); err != nil {
+		return err
+	}
+	return n.api.change(ctx, "create", topic, channel)
+}
+
+// mayBlock reports whether a publish might create its topic while an nsqlookupd is
+// frozen, and so hold up every later publish on the connection. An inbox goes
+// whenever its instance does, whereas this instance itself subscribes to the other
+// transient topics to which it publishes.
+func (n *Node) mayBlock(topic string) bool {
+	return slices.ContainsFunc(*n.cluster.lookupds.Load(), func(l *lookupd) bool { return l.slow.Load() }) &&
+		(names.IsInbox(topic) || !names.IsTransient(topic))
+}
+
+// precreate creates a topic over HTTP, where nothing waits behind the request. If
+// that fails, the publish creates the topic.
+func (n *Node) precreate(l wait.Limit, topic string) {
+	if p := n.publisher.Load(); p != nil {
+		ctx, cancel := l.Within(2 * Stall)
+		defer cancel()
+		_ = n.createTopic(ctx, p.limits.name(topic))
+	}
+}
