@@ -72,11 +72,9 @@ func parseMark(name string) (a address, key string, ok bool) {
 
 func (c *Cluster) usesMarks() bool { return len(c.static) > 0 || c.peers.wanted.Load() }
 
-// AwaitPeers waits briefly until the nodes that other instances use have been added,
-// and this instance's own have been made known.
-func (c *Cluster) AwaitPeers(l wait.Limit) {
-	ctx, cancel := l.Within(httpTimeout)
-	defer cancel()
+// AwaitPeers waits until the nodes that other instances use have been added and this
+// instance's own have been made known, or until ctx ends.
+func (c *Cluster) AwaitPeers(ctx context.Context) {
 	_ = c.Changed.Until(wait.On(ctx), func() bool { return !c.usesMarks() || c.peers.passed.Load() }) // followPeers goes on
 }
 
@@ -209,16 +207,30 @@ func (c *Cluster) adopt(key string, marks []string) bool {
 			return added
 		}
 	}
-	named := slices.ContainsFunc(c.Nodes(), func(n *Node) bool { // its outage is in the log already
-		return !n.Connected() && slices.ContainsFunc(marks, func(name string) bool {
+	c.reportUnreached(key, marks)
+	return false
+}
+
+// reportUnreached warns once of an nsqd that marks name and this instance cannot use.
+// If another nsqd has taken its address, as when a container is replaced, it also
+// deletes the marks. An instance that still uses that nsqd writes them again.
+func (c *Cluster) reportUnreached(key string, marks []string) {
+	nodes := c.Nodes()
+	i := slices.IndexFunc(nodes, func(n *Node) bool {
+		return slices.ContainsFunc(marks, func(name string) bool {
 			a, _, _ := parseMark(name)
 			return a.String() == n.String()
 		})
 	})
-	if !named && !c.peers.warned[key] && c.ctx.Err() == nil {
-		c.peers.warned[key] = true
-		c.config.Logger.Warn("colony: other instances have used an nsqd that this one cannot reach, and what they publish there will not arrive; "+
-			"add it to Config.NSQD or, if it is gone for good, delete these channels", "topic", peersTopic, "channels", marks)
+	if c.peers.warned[key] || c.ctx.Err() != nil || i >= 0 && !nodes[i].Connected() { // an outage is in the log already
+		return
 	}
-	return false
+	c.peers.warned[key] = true
+	c.config.Logger.Warn("colony: other instances have used an nsqd that this one cannot reach, and what they publish there will not arrive; "+
+		"add it to Config.NSQD or, if it is gone for good, delete these channels", "topic", peersTopic, "channels", marks)
+	if i >= 0 && markKey(nodes[i].Run().Node) != key {
+		for _, name := range marks {
+			_ = c.Delete(c.ctx, peersTopic, name) // the next instance to start tries again
+		}
+	}
 }

@@ -52,9 +52,9 @@ func (r *Roster) Join(l wait.Limit) error {
 	if err := r.Await(l, time.Now()); err != nil {
 		return err
 	}
-	r.config.Cluster.AwaitPeers(l)
 	ctx, cancel := l.Within(time.Second)
 	defer cancel()
+	r.config.Cluster.AwaitPeers(ctx)
 	_ = r.changed.Until(wait.On(ctx), func() bool { // a timeout is fine, since one node has synced
 		return !slices.ContainsFunc(r.config.Cluster.Nodes(), func(n *broker.Node) bool {
 			return n.Err() == nil && !slices.ContainsFunc(*r.synced.Load(), func(at *attachment) bool { return at.node == n })

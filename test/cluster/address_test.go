@@ -179,6 +179,25 @@ func TestAnOmittedNodeThatIsOutOfReachIsReported(t *testing.T) {
 	assert.Len(t, worker.log.with(strings.Replace(b.HTTP, ":", "_", 1)), 1)
 }
 
+func TestAReplacedNodeIsReportedOnlyOnce(t *testing.T) {
+	t.Parallel()
+	c := testbed.NewCluster(t, 0)
+	kept, old, replacement := c.AddLoneNode(), c.AddLoneNode(), c.AddLoneNode()
+	n := newNetwork(kept)
+	config := colony.Config{NSQD: []string{kept.HTTP, n.host("box.test", old)}, Dial: n.dial}
+	open(t, "worker", config).stop()
+	n.host("box.test", replacement)
+	n.route(config.NSQD[1], replacement.HTTP)
+
+	open(t, "worker", config).log.await(t, "an nsqd that this one cannot reach", 1)
+
+	eventually(t, func(c *assert.CollectT) {
+		later := open(t, "worker", config)
+		later.stop()
+		assert.Empty(c, later.log.with("cannot reach"))
+	})
+}
+
 func TestAStoppedServiceGetsEventsOnceItsOnlyNodeIsBack(t *testing.T) {
 	t.Parallel()
 	a, b := loneNodes(t)
