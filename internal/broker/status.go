@@ -2,7 +2,6 @@ package broker
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"hash/fnv"
 	"math/rand/v2"
@@ -32,9 +31,11 @@ type Run struct {
 	Started int64  // in Unix seconds, on the node's clock
 }
 
-func runOf(info nodeInfo) Run {
+// runOf takes an nsqd's /info and the ports that it broadcasts. Those tell apart
+// containers that share a host name.
+func runOf(info nodeInfo, tcpPort, httpPort int) Run {
 	hash := fnv.New64a()
-	_, _ = fmt.Fprintf(hash, "%q %q %d %d", info.Hostname, info.Host, info.TCPPort, info.HTTPPort) // never fails
+	_, _ = fmt.Fprintf(hash, "%q %q %d %d %d %d", info.Hostname, info.Host, info.TCPPort, info.HTTPPort, tcpPort, httpPort) // never fails
 	return Run{hash.Sum64(), info.Started}
 }
 
@@ -81,7 +82,7 @@ func (n *Node) Vouch(l wait.Limit) Voucher {
 func markerName(marker uint64) string { return strconv.FormatUint(marker, 16) + "#ephemeral" }
 
 func (n *Node) mark(ctx context.Context, channel string) error {
-	return errors.Join(n.api.change(ctx, "create", MarkerTopic, ""), n.api.change(ctx, "create", MarkerTopic, channel))
+	return n.createChannel(ctx, MarkerTopic, channel)
 }
 
 // A Record is what a node can say of its present run.
@@ -124,21 +125,9 @@ func (l *Link) LocalTime(nanos int64) time.Time {
 	return l.limits.started.Add(time.Duration(nanos - l.limits.run.Started*int64(time.Second)))
 }
 
-// Unhealthy returns nsqd's reason if its last write to disk has failed, as of the
-// last time that it was asked for any statistics.
+// Unhealthy returns nsqd's reason from when a write to its disk is seen to have
+// failed until the disk has passed a test.
 func (n *Node) Unhealthy() error { return n.disk.get() }
-
-// noteHealth records what nsqd's statistics say of its disk.
-func (n *Node) noteHealth(ctx context.Context, health string) {
-	if health == "OK" {
-		n.disk.set(nil)
-		return
-	}
-	if n.disk.get() == nil && n.mark(ctx, damageMarker) != nil {
-		return // the next statistics bring another try
-	}
-	n.disk.set(fmt.Errorf("nsqd %s cannot write to its disk, and may have lost messages: %s", n, health))
-}
 
 // Queue returns a topic with only the named channel, either of which may not exist,
 // and when the process that has answered had started.

@@ -46,17 +46,19 @@ func (r *Roster) Await(l wait.Limit, now time.Time) error {
 }
 
 // Join is Await for a new instance. After the first node has synced, it waits up
-// to a second for the others. It fails if the profile is too large for nsqd.
+// to a second for the others. It fails if an address in Config.NSQD is a mistake, or
+// if the profile is too large for nsqd.
 func (r *Roster) Join(l wait.Limit) error {
 	if err := r.Await(l, time.Now()); err != nil {
 		return err
 	}
 	ctx, cancel := l.Within(time.Second)
 	defer cancel()
+	r.config.Cluster.AwaitPeers(ctx)
 	_ = r.changed.Until(wait.On(ctx), func() bool { // a timeout is fine, since one node has synced
 		return !slices.ContainsFunc(r.config.Cluster.Nodes(), func(n *broker.Node) bool {
 			return n.Err() == nil && !slices.ContainsFunc(*r.synced.Load(), func(at *attachment) bool { return at.node == n })
 		})
 	})
-	return r.checkSize(r.profile())
+	return cmp.Or(r.config.Cluster.Mistake(), r.checkSize(r.profile()))
 }
