@@ -28,7 +28,7 @@ func viewOfBoth(t *testing.T) *roster.View {
 	defer lookupd.Close()
 	cluster, err := broker.New(broker.Config{Lookupd: []string{lookupd.Listener.Addr().String()}, Logger: quiet})
 	require.NoError(t, err)
-	r := roster.New(roster.Config{Cluster: cluster, Token: ant, Name: "ant", Logger: quiet, ClusterSizeHeard: func(int) {}})
+	r := roster.New(roster.Config{Cluster: cluster, Token: ant, Name: "ant", Logger: quiet, NodesHeard: func(*wire.Header, *wire.Note) {}})
 	defer r.Close(wait.On(t.Context()))
 
 	header := wire.Header{Kind: wire.Roster, Token: bee, Name: "bee"}

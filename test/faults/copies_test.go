@@ -249,3 +249,32 @@ func TestCopiesMustBeOneOrTwo(t *testing.T) {
 		assert.ErrorContains(t, err, fmt.Sprint("Config.Copies is ", copies))
 	}
 }
+
+func TestNothingIsLostOnANodeWhoseDiskIsFull(t *testing.T) {
+	each(t, map[string]bool{"it stays full": false, "it has room again when the service starts": true}, func(t *testing.T, recovers bool) {
+		const total = 300
+		w := newWorld(t, 3, "--mem-queue-size=0", "--max-bytes-per-file=2000000")
+		first := w.open("app")
+		first.handle("job", nil)
+		sender := w.senderVia(w.Node(0))
+		first.stop()
+
+		w.Node(0).LimitFiles(100_000)
+		for i := range total {
+			sender.publish(padded("job", i, 5000))
+		}
+		eventually(t, func(t *assert.CollectT) { assert.NotEmpty(t, sender.log.lines("cannot write to its disk")) })
+		if recovers {
+			w.Node(0).LimitFiles(0)
+			eventually(t, func(t *assert.CollectT) { assert.NotEmpty(t, sender.log.lines("disk of an nsqd has recovered")) })
+		}
+		runs := newTally(t)
+		require.NoError(t, w.open("app").Handle("job", func(_ context.Context, m colony.Message) ([]byte, error) {
+			if string(m.Payload) != "probe" {
+				runs.add(m)
+			}
+			return nil, nil
+		}))
+		runs.await(total)
+	})
+}
