@@ -63,7 +63,7 @@ type deadLsCmd struct {
 }
 
 func (*deadLsCmd) Help() string {
-	return `It receives the letters and requeues them, which does not count as an attempt.
+	return `It receives the letters and requeues them, which does not count as an attempt. If an nsqd may have lost a letter, its standby copy is shown in its place.
 
 Examples:
 
@@ -126,7 +126,7 @@ var skipReasons = map[ops.SkipReason]string{
 }
 
 func (*deadReplayCmd) Help() string {
-	return `Each letter gets a full set of attempts. No other service sees it; with multicast, every replica does. A letter is removed only once nsqd has its copy, so an interruption loses none, and one that fails again waits for the next replay.
+	return `Each letter gets a full set of attempts. No other service sees it; with multicast, every replica does. A letter is removed only once nsqd has the new message, so an interruption loses none, and one that fails again waits for the next replay.
 
 Examples:
 
@@ -142,7 +142,7 @@ func (d *deadReplayCmd) Run(ctx context.Context, con *console, conn *connection)
 				problems = append(problems, err)
 				continue
 			}
-			o, err := client.Replay(ctx, q, d.AnyInstance, func(done int) { con.progressf("Replayed %d of %d", done, q.Total()) })
+			o, err := client.Replay(ctx, q, d.AnyInstance, func(done int) { con.progressf("Replayed %d of %d", done, max(done, q.Total())) })
 			conclude(con, q, "Replayed", o)
 			if err != nil {
 				return err
@@ -175,8 +175,12 @@ func (d *deadPurgeCmd) Run(ctx context.Context, con *console, conn *connection) 
 		if !d.Yes {
 			total := 0
 			for _, q := range queues {
-				con.notef("%s: %s", describe(q), count(q.Total(), "dead letter"))
-				total += q.Total()
+				n, err := client.CountLetters(ctx, q)
+				if err != nil {
+					return err
+				}
+				con.notef("%s: %s", describe(q), count(n, "dead letter"))
+				total += n
 			}
 			if err := con.confirm(ctx, "Delete "+count(total, "dead letter")+" for good?"); err != nil {
 				return err
@@ -184,7 +188,7 @@ func (d *deadPurgeCmd) Run(ctx context.Context, con *console, conn *connection) 
 		}
 		var problems []error
 		for _, q := range queues {
-			o, err := client.Purge(ctx, q, func(done int) { con.progressf("Purged %d of %d", done, q.Total()) })
+			o, err := client.Purge(ctx, q, func(done int) { con.progressf("Purged %d of %d", done, max(done, q.Total())) })
 			conclude(con, q, "Purged", o)
 			if err != nil {
 				return err
@@ -198,6 +202,14 @@ func (d *deadPurgeCmd) Run(ctx context.Context, con *console, conn *connection) 
 // conclude reports what became of one queue.
 func conclude(con *console, q *ops.Queue, verb string, o ops.Outcome) {
 	con.notef("%s %s of %s.", verb, count(o.Done, "dead letter"), describe(q))
+	if o.OriginalOutOfReach > 0 {
+		con.notef("The nsqd that had %s is out of reach, so the standby copies were used. If it returns with its data, those letters are back.",
+			count(o.OriginalOutOfReach, "letter"))
+	}
+	if o.CopyNotFound > 0 {
+		con.notef("Found no standby copy of %s. If an nsqd is out of reach, it may have one: run colony dead ls when it is back, "+
+			"and before another nsqd restarts, to remove such copies.", count(o.CopyNotFound, "letter"))
+	}
 	if con.json {
 		con.encode(struct {
 			Service     string `json:"service,omitempty"`

@@ -14,7 +14,7 @@ const unitNote = "Counts are of NSQ messages. One holds 1 to 1,024 events; a dea
 type lsCmd struct{}
 
 func (*lsCmd) Help() string {
-	return unitNote + ` A service that is down is listed as long as a channel waits for it.
+	return unitNote + ` Standby copies are not counted. A service that is down is listed as long as a channel waits for it. Warnings follow where only one copy is written, or the disk of an nsqd fails.
 
 Examples:
 
@@ -36,6 +36,11 @@ func (*lsCmd) Run(ctx context.Context, con *console, conn *connection) error {
 				table(con.out, rows)
 				gap, counted = "\n", i > 0
 			}
+		}
+		before := gap
+		for _, warning := range warnings(report) {
+			con.printf("%sWarning: %s\n", before, line(warning))
+			before = ""
 		}
 		err := con.flush()
 		if counted {
@@ -78,11 +83,51 @@ func subscriptionRows(r ops.Report) [][]any {
 	for _, s := range r.Services {
 		for _, sub := range s.Consumes {
 			rows = append(rows, []any{
-				s.Name, sub.ContentType, delivery(sub), sub.Backlog.Waiting, sub.Backlog.InFlight, sub.Backlog.Deferred, sub.DeadLetters,
+				s.Name, sub.ContentType, delivery(sub), sub.Backlog.Waiting, sub.Backlog.InFlight, sub.Backlog.Deferred, deadCell(sub),
 			})
 		}
 	}
 	return rows
+}
+
+// deadCell shows the dead letters, plus the copies that are known to have no original.
+func deadCell(sub *ops.Subscription) string {
+	if sub.DeadUnpaired > 0 {
+		return fmt.Sprintf("%d+%d", sub.DeadLetters, sub.DeadUnpaired)
+	}
+	return fmt.Sprint(sub.DeadLetters)
+}
+
+// warnings says what would not survive the loss of an nsqd, or may have been lost.
+func warnings(r ops.Report) (lines []string) {
+	add := func(format string, args ...any) { lines = append(lines, fmt.Sprintf(format, args...)) }
+	for _, disk := range r.FailedDisks {
+		add("%s", cmp.Or(disk.Error, "nsqd "+disk.NSQD+" has failed a write to its disk since it started, and may have lost messages."))
+	}
+	if r.OneUsableNode {
+		add("only one nsqd is usable, so only one copy of each event is written.")
+	}
+	deadCopies := func(owner string, letters, copies int) {
+		add("%s has %s and standby copies of %d, which do not pair up. Some letters may exist only as copies; colony dead ls shows them all.",
+			owner, count(letters, "dead letter"), copies)
+	}
+	for _, s := range r.Services {
+		for _, sub := range s.Consumes {
+			owner := s.Name + " / " + sub.ContentType
+			if sub.SingleCopy && !r.OneUsableNode {
+				add("%s has no channel for standby copies, so only one copy of each event is written.", owner)
+			}
+			if sub.DeadUnpaired > 0 || sub.DeadCopies > 0 && sub.DeadCopies != sub.DeadLetters {
+				deadCopies(owner, sub.DeadLetters, sub.DeadCopies)
+			}
+		}
+	}
+	for _, o := range r.Other {
+		if o.DeadCopies > 0 && o.DeadCopies != o.Backlog.Total() {
+			deadCopies("NSQ topic "+o.Topic, o.Backlog.Total(), o.DeadCopies)
+		}
+	}
+	return lines
 }
 
 func otherRows(r ops.Report) [][]any {

@@ -16,7 +16,7 @@ type retireCmd struct {
 }
 
 func (*retireCmd) Help() string {
-	return `NSQ keeps every message for a service that has ever subscribed. This deletes the service's channels, retries and dead letters from each nsqd and nsqlookupd. It says what would be lost and asks first, and refuses while the service runs, except to remove the leftover channels of a content type that it now gets by multicast.
+	return `NSQ keeps every message for a service that has ever subscribed. This deletes the service's channels, retries, dead letters and standby copies from each nsqd and nsqlookupd. It says what would be lost and asks first, and refuses while the service runs, except to remove the leftover channels of a content type that it now gets by multicast.
 
 Examples:
 
@@ -109,12 +109,17 @@ func showLoss(con *console, queues []*ops.Queue) (total int) {
 		return cmp.Or(cmp.Compare(subject(a), subject(b)), cmp.Compare(role(a), role(b)))
 	})
 	rows := [][]any{{"CONTENT TYPE", "QUEUE", "NSQ MESSAGES"}}
+	copies := 0
 	for _, q := range queues {
+		copies += q.Copies()
 		rows = append(rows, []any{subject(q), role(q), q.Total()})
 		total += q.Total()
 	}
 	table(con, rows)
 	con.notef("%s", unitNote)
+	if copies > 0 {
+		con.notef("Their standby copies go too (%s), including any whose original was lost with an nsqd.", count(copies, "NSQ message"))
+	}
 	return total
 }
 
@@ -126,7 +131,7 @@ func remove(ctx context.Context, con *console, client *ops.Client, queues []*ops
 		if con.json {
 			con.encode(map[string]any{
 				"service": q.Service, "content_type": q.ContentType, "queue": role(q),
-				"nsq_topic": q.Topic, "nsq_channel": q.Channel, "lost_nsq_messages": q.Total(),
+				"nsq_topic": q.Topic, "nsq_channel": q.Channel, "lost_nsq_messages": q.Total(), "standby_copies": q.Copies(),
 			})
 		}
 		con.progressf("Removed %d of %d", i+1, len(queues))

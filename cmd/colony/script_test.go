@@ -32,7 +32,7 @@ func TestScripts(t *testing.T) {
 		"answer": (*world).answer, "cluster": (*world).startCluster, "addnode": (*world).addNode, "serve": (*world).serve,
 		"behave": (*world).behave, "announce": (*world).announce, "shutdown": (*world).shutdown, "get": (*world).get,
 		"channels": (*world).channels, "pub": (*world).pub, "bury": (*world).bury, "crash": (*world).crash,
-		"silent": (*world).silent, "read": (*world).read,
+		"silent": (*world).silent, "read": (*world).read, "channel": (*world).channel,
 	} {
 		commands[name] = func(ts *testscript.TestScript, neg bool, args []string) {
 			if neg {

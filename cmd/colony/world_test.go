@@ -24,6 +24,7 @@ import (
 	"github.com/colonymq/colony/colonytest"
 	"github.com/colonymq/colony/embedded"
 	"github.com/colonymq/colony/internal/names"
+	"github.com/colonymq/colony/internal/numbers"
 	"github.com/colonymq/colony/internal/testbed"
 	"github.com/colonymq/colony/internal/wire"
 )
@@ -161,8 +162,13 @@ func (w *world) read(args []string) {
 	w.ts.Check(consumer.ConnectToNSQLookupd(w.cluster.Lookupd()))
 }
 
-// bury SERVICE TYPE expired|unwrapped writes a dead letter that otherwise takes
-// repeated crashes, or a message at the size limit, to come about.
+// channel NODE TOPIC CHANNEL creates a channel that nobody reads.
+func (w *world) channel(args []string) {
+	testbed.CreateChannel(w.t, w.cluster.NSQD()[w.number(args[0])], args[1], args[2])
+}
+
+// bury SERVICE TYPE expired|unwrapped|copy writes a dead letter that otherwise takes
+// repeated crashes, a message at the size limit, or the loss of an nsqd to come about.
 func (w *world) bury(args []string) {
 	body := []byte("unwrapped")
 	if args[2] == "expired" {
@@ -171,6 +177,12 @@ func (w *world) bury(args []string) {
 		body = wire.Bundle{Header: header, Records: [][]byte{request.Record()}}.Encode()
 	}
 	node, topic := w.cluster.NSQD()[0], names.Space("").Topic(colony.DeadLetters(args[0], args[1]))
+	if args[2] == "copy" {
+		header := wire.Header{Token: 1, Name: "shop", ID: "s", ContentType: args[1], Failures: 1, Reason: "declined"}
+		header.Numbers = numbers.NewCounter().Next(1)
+		b := wire.Bundle{Header: header, Records: [][]byte{(&wire.Envelope{ID: "lost", Payload: []byte("copy")}).Record()}}
+		topic, body = names.Twin(topic), wire.Original{Node: 1, Started: 1}.Append(b.Encode())
+	}
 	testbed.CreateChannel(w.t, node, topic, names.DeadChannel)
 	testbed.Pub(w.t, node, topic, body)
 }

@@ -10,10 +10,11 @@ type Meaning struct {
 	ContentType string
 	Service     string // empty for the content type's own topic
 	Dead        bool   // it holds the service's dead letters, and is not its private topic
+	Twin        bool   // it holds the standby copies of the topic that the other fields describe
 }
 
-// Explain is the inverse of [Space.Topic] and [Space.Private]. A hash cannot be
-// undone, so it tries the given content types and services, and whatever the
+// Explain is the inverse of [Space.Topic], [Space.Private] and [Twin]. A hash cannot
+// be undone, so it tries the given content types and services, and whatever the
 // readable part suggests. An answer is certain, since its hash matches.
 func (s Space) Explain(topic string, types, services []string) (Meaning, bool) {
 	label, _, derived := strings.Cut(topic, mark)
@@ -42,7 +43,39 @@ func (s Space) Explain(topic string, types, services []string) (Meaning, bool) {
 			}
 			for _, service := range services {
 				if s.derive(kind, "", contentType, service) == topic {
-					return Meaning{contentType, service, kind == "dead"}, true
+					return Meaning{ContentType: contentType, Service: service, Dead: kind == "dead"}, true
+				}
+			}
+		}
+	}
+	if label, ok := strings.CutSuffix(label, twinKind); ok {
+		return s.explainTwin(topic, label, types, services)
+	}
+	return Meaning{}, false
+}
+
+// explainTwin is Explain for a twin. Its label is the start of its original's, and so
+// may end anywhere in the service or the kind.
+func (s Space) explainTwin(twin, label string, types, services []string) (Meaning, bool) {
+	text := strings.TrimPrefix(label, s.prefix())
+	types, services = slices.Clone(types), slices.Clone(services)
+	for _, end := range append(dots(text), len(text)) {
+		types = append(types, spellings(text[:end])...)
+		for _, dot := range dots(text[:end]) {
+			services = append(services, spellings(text[dot+1:end])...)
+		}
+	}
+	for _, contentType := range types {
+		if !s.mayStart(label, contentType) {
+			continue
+		}
+		if Twin(s.Topic(contentType)) == twin {
+			return Meaning{ContentType: contentType, Twin: true}, true
+		}
+		for _, service := range services {
+			for _, kind := range []string{"private", "dead"} {
+				if Twin(s.derive(kind, "", contentType, service)) == twin {
+					return Meaning{ContentType: contentType, Service: service, Dead: kind == "dead", Twin: true}, true
 				}
 			}
 		}

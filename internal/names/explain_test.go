@@ -31,6 +31,11 @@ func TestExplainReadsTopicsBack(t *testing.T) {
 				got, _ := space.Explain(topic, types, services)
 				assert.Equal(t, want, got, topic)
 
+				want.Twin = true
+				got, _ = space.Explain(names.Twin(topic), types, services)
+				assert.Equal(t, want, got, "twin of %s", topic)
+				assert.False(t, names.Space("eu").MayOwn(names.Twin(topic), types, services), "twin of %s", topic)
+
 				_, ok := space.Explain(topic, nil, nil)
 				assert.Equal(t, !c.needsHints, ok, "%s without hints", topic)
 				assert.Equal(t, c.needsHints, space.MayOwn(topic, nil, nil), topic)

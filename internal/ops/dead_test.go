@@ -7,6 +7,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/colonymq/colony/internal/numbers"
 	"github.com/colonymq/colony/internal/wire"
 )
 
@@ -28,23 +29,26 @@ func TestReplayKeepsTheMessageAndForgetsItsFailures(t *testing.T) {
 	failed.Due, failed.Requeued, failed.Isolated, failed.Hops = 99, true, true, 1
 	failed.Attempts, failed.Failures, failed.Reason = 2, 3, "declined"
 	events := []wire.Envelope{{ID: "a", Time: 5, Header: map[string]string{"k": "v"}, Payload: []byte("one")}, {ID: "b"}}
+	failed.Numbers = numbers.NewCounter().Next(2)
 
-	body, reason := resetForReplay(bundle(failed, events...), false)
+	counter := numbers.NewCounter()
+	fresh.Numbers = numbers.List{Sequence: counter.Next(1).Sequence, Set: numbers.Set{{First: 2, End: 4}}}
+	body, reason := resetForReplay(bundle(failed, events...), false, counter)
 	assert.Empty(t, reason)
 	assert.Equal(t, bundle(fresh, events...), body)
 }
 
 func TestReplayLeavesAPlainMessageAsItIs(t *testing.T) {
-	body, reason := resetForReplay([]byte("plain"), false)
+	body, reason := resetForReplay([]byte("plain"), false, numbers.NewCounter())
 	assert.Empty(t, reason)
 	assert.Equal(t, "plain", string(body))
 }
 
 func TestReplayRedirectsADirectMessageToItsService(t *testing.T) {
 	for from, to := range map[wire.Scope]wire.Scope{wire.ToInstance: wire.ToService, wire.ToAll: wire.ToAll} {
-		body, reason := resetForReplay(bundle(wire.Header{Scope: from}, wire.Envelope{ID: "a"}), true)
+		body, reason := resetForReplay(bundle(wire.Header{Scope: from}, wire.Envelope{ID: "a"}), true, numbers.NewCounter())
 		require.Empty(t, reason)
-		assert.Equal(t, bundle(wire.Header{Scope: to}, wire.Envelope{ID: "a"}), body)
+		assert.Equal(t, bundle(wire.Header{Scope: to}, wire.Envelope{ID: "a"}), wire.Downgrade(body))
 	}
 }
 
@@ -67,7 +71,7 @@ func TestReplaySkipsWhatWouldNotBeHandled(t *testing.T) {
 		"handler's look-alike error": {bundle(wire.Header{Token: 7, Reason: corrupt}, event), ""},
 		"wrapped plain message":      {bundle(wire.Header{Reason: "declined"}, event), ""},
 	} {
-		_, reason := resetForReplay(c.body, false)
+		_, reason := resetForReplay(c.body, false, numbers.NewCounter())
 		assert.Equal(t, c.want, reason, name)
 	}
 }

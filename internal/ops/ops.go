@@ -7,6 +7,7 @@ import (
 	"context"
 	"fmt"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/nsqio/go-nsq"
@@ -42,7 +43,8 @@ type Client struct {
 	roster   *roster.Roster
 	outbox   *outbox.Outbox
 
-	clocks sync.Map // *broker.Node → the time at which it stamped a probe
+	clocks sync.Map // probe → the time at which its node stamped it
+	probes atomic.Uint64
 	probed wait.Signal
 }
 
@@ -57,8 +59,8 @@ func Join(ctx context.Context, config Config) (*Client, error) {
 		space: self.Space, token: self.Token, timeout: config.Timeout,
 		instance: in, cluster: in.Cluster, roster: in.Roster, outbox: in.Outbox,
 	}
-	in.Start(instance.Receivers{Plain: func(via *broker.Node, probe *nsq.Message) {
-		c.clocks.LoadOrStore(via, probe.Timestamp)
+	in.Start(instance.Receivers{Plain: func(via *broker.Node, m *nsq.Message) {
+		c.clocks.LoadOrStore(probe{via, string(m.Body)}, m.Timestamp)
 		c.probed.Broadcast()
 	}})
 	if err := c.roster.Join(wait.On(ctx)); err != nil {
@@ -75,16 +77,35 @@ func (c *Client) Close() {
 	_ = c.instance.Close(ctx, ctx) // it sends nothing that is acknowledged
 }
 
+// A probe is a message that a client sends itself, to read a node's clock.
+type probe struct {
+	node *broker.Node
+	body string
+}
+
 // began returns when this client first asked, by the node's own clock. That
 // tells old messages from new ones however far the hosts' clocks disagree.
 func (c *Client) began(ctx context.Context, n *broker.Node) (int64, error) {
+	return c.readClock(ctx, probe{n, "probe"})
+}
+
+// now returns the present time on the node's clock.
+func (c *Client) now(ctx context.Context, n *broker.Node) (int64, error) {
+	return c.readClock(ctx, probe{n, fmt.Sprint("probe ", c.probes.Add(1))})
+}
+
+func (c *Client) readClock(ctx context.Context, p probe) (int64, error) {
+	if stamp, ok := c.clocks.Load(p); ok {
+		return stamp.(int64), nil
+	}
+	n := p.node
 	ctx, cancel := context.WithTimeout(ctx, c.timeout)
 	defer cancel()
-	if _, err := n.Publish(wait.On(ctx), names.Inbox(c.token), broker.Message{Body: []byte("probe")}); err != nil {
+	if _, err := n.Publish(wait.On(ctx), names.Inbox(c.token), broker.Message{Body: []byte(p.body)}); err != nil {
 		return 0, err
 	}
 	var stamp any
-	if err := c.probed.Until(wait.On(ctx), func() (ok bool) { stamp, ok = c.clocks.Load(n); return ok }); err != nil {
+	if err := c.probed.Until(wait.On(ctx), func() (ok bool) { stamp, ok = c.clocks.Load(p); return ok }); err != nil {
 		return 0, fmt.Errorf("nsqd %s: read its clock: %w", n, err)
 	}
 	return stamp.(int64), nil

@@ -8,12 +8,16 @@ import (
 	"github.com/colonymq/colony/internal/names"
 )
 
-// A Report is a Survey arranged by service. No list in it is nil.
+// A Report is a Survey arranged by service. No list in it is nil, except FailedDisks.
 type Report struct {
 	Services []*Service `json:"services"`
 	// Other holds the queues whose service or content type is unknown: backlogs
 	// that have no subscriber yet, and topics whose names were not recognised.
 	Other []Other `json:"other"`
+	// OneUsableNode is set if some queue has a twin, but only one nsqd answers and can
+	// write. No standby copy is then written at all.
+	OneUsableNode bool         `json:"one_usable_nsqd,omitempty"`
+	FailedDisks   []FailedDisk `json:"failed_disks,omitempty"`
 }
 
 // A Service has live instances, or queues that wait for it, or both.
@@ -36,6 +40,13 @@ type Subscription struct {
 	OtherClients bool  `json:"other_nsq_clients"`
 	Backlog      Count `json:"backlog_nsq_messages"`
 	DeadLetters  int   `json:"dead_letter_nsq_messages"`
+	// DeadCopies counts the standby copies of dead letters. At least DeadUnpaired of
+	// them have no original, because it is lost, or has been read or removed.
+	DeadCopies   int `json:"dead_letter_copies,omitempty"`
+	DeadUnpaired int `json:"dead_letter_copies_without_original,omitempty"`
+	// SingleCopy is set if no standby copy is written of what the service gets by
+	// unicast, although the cluster has, or has had, several nodes.
+	SingleCopy bool `json:"single_copy,omitempty"`
 }
 
 // An Other is a queue that the report can show only by its NSQ names.
@@ -44,6 +55,8 @@ type Other struct {
 	Channel     string `json:"nsq_channel,omitempty"`
 	ContentType string `json:"content_type,omitempty"`
 	Backlog     Count  `json:"backlog_nsq_messages"`
+	// DeadCopies is as in Subscription.
+	DeadCopies int `json:"dead_letter_copies,omitempty"`
 }
 
 // Report arranges the survey by service and content type, each in order.
@@ -68,18 +81,29 @@ func (s *Survey) Report() Report {
 		}
 	}
 
-	r := Report{Services: []*Service{}, Other: []Other{}}
+	r := Report{Services: []*Service{}, Other: []Other{}, FailedDisks: s.failedDisks}
+	r.OneUsableNode = s.usable == 1 && slices.ContainsFunc(s.Queues, func(q *Queue) bool { return q.copies != nil && q.Channel != "" })
 	for _, q := range s.Queues {
 		switch {
-		case q.Total() == 0 && (q.Channel == "" || q.Dead):
+		case q.Total() == 0 && (q.Channel == "" || q.Dead && q.Copies() == 0):
 		case q.Service == "" || q.ContentType == "":
-			r.Other = append(r.Other, Other{q.Topic, q.Channel, q.ContentType, q.Count})
+			other := Other{Topic: q.Topic, Channel: q.Channel, ContentType: q.ContentType, Backlog: q.Count}
+			if q.Dead {
+				other.DeadCopies = q.Copies()
+			}
+			r.Other = append(r.Other, other)
 		case q.Dead:
-			service(q.Service).subscription(q.ContentType, false).DeadLetters += q.Total()
+			sub := service(q.Service).subscription(q.ContentType, false)
+			sub.DeadLetters += q.Total()
+			sub.DeadCopies += q.Copies()
+			sub.DeadUnpaired += q.unpaired()
 		default:
 			sub := service(q.Service).subscription(q.ContentType, q.Leftover)
 			sub.Backlog.add(q.Count)
 			sub.OtherClients = sub.OtherClients || sub.Replicas == 0 && q.Clients > 0 && names.IsDurable(q.Channel)
+			if q.Channel != "" && names.IsDurable(q.Channel) && names.IsDurable(q.Topic) && !q.Leftover && !sub.OtherClients {
+				sub.SingleCopy = sub.SingleCopy || r.OneUsableNode || s.nodes > 1 && q.copies == nil
+			}
 		}
 	}
 	for _, name := range slices.Sorted(maps.Keys(services)) {

@@ -28,7 +28,7 @@ func (s *Survey) QueuesToRetire(f Filter) ([]*Queue, error) {
 		}
 	}
 	for _, q := range queues {
-		if q.Clients > 0 {
+		if q.Clients > 0 || q.copies != nil && q.copies.Clients > 0 {
 			return nil, fmt.Errorf("a client is still reading channel %s of NSQ topic %s; stop it first", q.Channel, q.Topic)
 		}
 	}
@@ -68,12 +68,21 @@ func (s *Survey) UnrecognisedQueues(service string) []*Queue {
 	return slices.DeleteFunc(slices.Clone(s.Queues), func(q *Queue) bool { return q.Service != service || q.ContentType != "" })
 }
 
-// Remove deletes a queue with its messages from every nsqd and nsqlookupd. If the
-// topic belongs to the service alone, Remove deletes the topic too, unless the
-// service still uses it for multicast.
+// Remove deletes a queue with its messages and their standby copies from every nsqd
+// and nsqlookupd. If the topic belongs to the service alone, Remove deletes the topic
+// too, unless the service still uses it for multicast.
 func (c *Client) Remove(ctx context.Context, q *Queue) error {
-	if q.Private && !q.Leftover || q.Dead {
-		return c.cluster.Delete(ctx, q.Topic, "")
+	channel, twinChannel := q.Channel, q.Channel
+	if q.Private || q.Dead {
+		twinChannel = "" // multicast has no use for the twin
+		if !q.Leftover {
+			channel = ""
+		}
 	}
-	return c.cluster.Delete(ctx, q.Topic, q.Channel)
+	// The copies go first. If Remove then fails, nothing is left that could bring
+	// deleted messages back.
+	if err := c.cluster.Delete(ctx, names.Twin(q.Topic), twinChannel); err != nil {
+		return err
+	}
+	return c.cluster.Delete(ctx, q.Topic, channel)
 }

@@ -24,24 +24,25 @@ const (
 // finishes it, it returns to its channel when the scan of its node ends.
 type deadLetter struct{ *nsq.Message }
 
-// scan calls visit with batches of the dead letters that were in a queue at the
+// scanNode calls visit with batches of the messages that a node had in a queue at the
 // cutoff; see [Client.SetCutoff]. It returns how many it did not get because
 // another consumer had them.
-func (c *Client) scan(ctx context.Context, q *Queue, visit func([]deadLetter) error) (missed int, err error) {
-	for _, n := range c.cluster.Nodes() {
-		if q.nodes[n] == 0 {
-			continue
-		}
-		s := nodeScan{queue: q, node: n, received: newMailbox(), timeout: c.timeout, seen: map[nsq.MessageID]bool{}}
-		if s.cutoff, err = c.began(ctx, n); err != nil {
-			return missed, err
-		}
-		if err := s.run(ctx, visit); err != nil {
-			return missed, err
-		}
-		missed += max(q.nodes[n]-len(s.seen), 0)
+func (c *Client) scanNode(ctx context.Context, q *Queue, n *broker.Node, visit func([]deadLetter) error) (missed int, err error) {
+	s := c.newScan(q, n)
+	if s.count == 0 {
+		return 0, nil
 	}
-	return missed, nil
+	if s.cutoff, err = c.began(ctx, n); err != nil {
+		return 0, err
+	}
+	if err := s.run(ctx, visit); err != nil {
+		return 0, err
+	}
+	return s.missed(), nil
+}
+
+func (c *Client) newScan(q *Queue, n *broker.Node) *nodeScan {
+	return &nodeScan{queue: q, node: n, count: q.nodes[n], received: newMailbox(), timeout: c.timeout, seen: map[nsq.MessageID]bool{}}
 }
 
 // A nodeScan reads one node's part of a queue. NSQ has no cursor, so the scan can
@@ -50,6 +51,7 @@ func (c *Client) scan(ctx context.Context, q *Queue, visit func([]deadLetter) er
 type nodeScan struct {
 	queue    *Queue
 	node     *broker.Node
+	count    int           // how many messages the node had before the cutoff
 	cutoff   int64         // the scan skips messages from this time on, or a replay might never end
 	timeout  time.Duration // how long the scan waits for a message that nsqd still has
 	received *mailbox
@@ -59,11 +61,11 @@ type nodeScan struct {
 	seen     map[nsq.MessageID]bool
 }
 
-// run calls visit until the scan has seen as many messages as the survey counted
+// run calls visit until the scan has seen as many messages as were counted
 // on the node, or until nsqd has no more to deliver.
 func (s *nodeScan) run(ctx context.Context, visit func([]deadLetter) error) error {
 	defer s.close()
-	for lastMessage, drained := time.Now(), false; len(s.seen) < s.queue.nodes[s.node]; {
+	for lastMessage, drained := time.Now(), false; len(s.seen) < s.count; {
 		if err := s.ensureCapacity(); err != nil {
 			return err
 		}
@@ -97,6 +99,8 @@ func (s *nodeScan) run(ctx context.Context, visit func([]deadLetter) error) erro
 	}
 	return s.err()
 }
+
+func (s *nodeScan) missed() int { return max(s.count-len(s.seen), 0) }
 
 // pending reports whether nsqd has messages that it has not delivered, and whether
 // some are in flight to a consumer that has disconnected. nsqd delivers those

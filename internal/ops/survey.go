@@ -44,7 +44,10 @@ type Queue struct {
 	Count
 	Clients int
 
-	nodes map[*broker.Node]int // Count.Total for each node
+	nodes    map[*broker.Node]int  // Count.Total for each node
+	answered map[*broker.Node]bool // the nodes that the survey has counted
+	copies   *Queue                // the same channel of the twin, or nil
+	onlyTwin bool                  // the channel exists on the twin alone
 }
 
 // A Survey is a snapshot of the live instances and of the queues in NSQ.
@@ -55,6 +58,9 @@ type Survey struct {
 	Err error
 
 	hasChannel map[string]bool // by topic; a channel counts even if Queues leaves it out
+	// nodes counts the known nsqd, and usable those that answer and can write.
+	nodes, usable int
+	failedDisks   []FailedDisk
 }
 
 // A Filter selects the queues of one service, or of one service and content type.
@@ -83,7 +89,10 @@ func (c *Client) Survey(ctx context.Context, hint Filter) *Survey {
 			s.Members = append(s.Members, m)
 		}
 	}
-	s.Queues, s.Err = c.listQueues(ctx)
+	nodes, answered := c.cluster.Nodes(), map[*broker.Node]bool{}
+	s.Queues, s.Err = c.listQueues(ctx, nodes, answered)
+	s.Queues = foldTwins(s.Queues)
+	s.surveyNodes(ctx, nodes, answered)
 	s.resolveNames(c.space, hint, func(q *Queue) string { return c.peekContentType(ctx, q) })
 	return s
 }
@@ -137,14 +146,13 @@ func (s *Survey) onlyMulticast(service, contentType string) (only bool) {
 }
 
 // listQueues returns the queues of every durable topic, with their counts but
-// without their services and content types.
-func (c *Client) listQueues(ctx context.Context) ([]*Queue, error) {
+// without their services and content types. It adds the nodes that answer to answered.
+func (c *Client) listQueues(ctx context.Context, nodes []*broker.Node, answered map[*broker.Node]bool) ([]*Queue, error) {
 	queues := map[[2]string]*Queue{}
 	queue := func(topic, channel string) *Queue {
 		key := [2]string{topic, channel}
 		if queues[key] == nil {
-			dead := channel == names.DeadChannel && names.MayBeDead(topic)
-			queues[key] = &Queue{Topic: topic, Channel: channel, Dead: dead, nodes: map[*broker.Node]int{}}
+			queues[key] = &Queue{Topic: topic, Channel: channel, Dead: isDead(topic, channel), nodes: map[*broker.Node]int{}, answered: answered}
 		}
 		return queues[key]
 	}
@@ -159,15 +167,16 @@ func (c *Client) listQueues(ctx context.Context) ([]*Queue, error) {
 		}
 	}
 	errs := []error{err}
-	for _, n := range c.cluster.Nodes() {
+	for _, n := range nodes {
 		if n.Attachment() == 0 {
 			errs = append(errs, cmp.Or(n.Err(), fmt.Errorf("nsqd %s: still connecting", n)))
 			continue
 		}
 		topics, err := n.Topics(ctx)
-		errs = append(errs, err)
+		errs, answered[n] = append(errs, err), err == nil
 		for _, topic := range topics {
-			if !isSurveyed(topic.Name) {
+			// An ephemeral topic with nothing in it is no queue. One such marks a failed disk.
+			if !isSurveyed(topic.Name) || !names.IsDurable(topic.Name) && len(topic.Channels)+topic.Depth == 0 {
 				continue
 			}
 			if len(topic.Channels) == 0 {
@@ -182,19 +191,35 @@ func (c *Client) listQueues(ctx context.Context) ([]*Queue, error) {
 			}
 		}
 	}
-	return slices.SortedFunc(maps.Values(queues), func(a, b *Queue) int {
-		return cmp.Or(cmp.Compare(a.Topic, b.Topic), cmp.Compare(a.Channel, b.Channel))
-	}), errors.Join(errs...)
+	return slices.Collect(maps.Values(queues)), errors.Join(errs...)
+}
+
+func isDead(topic, channel string) bool {
+	return channel == names.DeadChannel && names.MayBeDead(topic)
+}
+
+func compareQueues(a, b *Queue) int {
+	return cmp.Or(cmp.Compare(a.Topic, b.Topic), cmp.Compare(a.Channel, b.Channel))
 }
 
 // peekContentType returns the content type in the header of one dead letter of a
 // queue. If it cannot read one, it returns "", and the queue keeps its NSQ name.
 func (c *Client) peekContentType(ctx context.Context, q *Queue) (contentType string) {
-	_, _ = c.scan(ctx, q, func(letters []deadLetter) error {
-		b, _ := wire.Decode(letters[0].Body)
-		contentType = b.ContentType
-		return errors.New("one is enough")
-	})
+	for _, from := range []*Queue{q, q.copies} {
+		for _, n := range c.cluster.Nodes() {
+			if from == nil || contentType != "" {
+				break
+			}
+			_, _ = c.scanNode(ctx, from, n, func(letters []deadLetter) error {
+				b, err := wire.Decode(letters[0].Body)
+				if err != nil {
+					b, _, _ = wire.DecodeCopy(letters[0].Body)
+				}
+				contentType = b.ContentType
+				return errors.New("one is enough")
+			})
+		}
+	}
 	return contentType
 }
 
@@ -230,6 +255,9 @@ func (r *nameResolver) resolve(q *Queue, members []*roster.Member) bool {
 		meaning, ok := r.space.Explain(q.Topic, r.types, r.services)
 		if ok {
 			q.ContentType, q.Private = meaning.ContentType, meaning.Service != "" && !meaning.Dead
+		}
+		if meaning.Twin {
+			q.holdOnlyCopies()
 		}
 		if ok && (q.Dead || q.Private && (q.Channel == "" || q.Channel == names.Shared(meaning.Service, ""))) {
 			q.Service = meaning.Service
