@@ -9,6 +9,7 @@ import (
 	"path/filepath"
 	"slices"
 	"strconv"
+	"strings"
 	"sync"
 	"testing"
 	"time"
@@ -98,10 +99,15 @@ func (s *site) post(node *testbed.Server, path string) {
 	require.Equal(s.t, http.StatusOK, resp.StatusCode, path)
 }
 
-// command does what each run of the command line does first.
-func (s *site) command(use func(*Client, *Survey)) {
+func (s *site) join() *Client {
 	c, err := Join(s.t.Context(), Config{Config: broker.Config{Lookupd: []string{s.Lookupd()}, Logger: quiet}, Namespace: string(space), Timeout: patience})
 	require.NoError(s.t, err)
+	return c
+}
+
+// command does what each run of the command line does first.
+func (s *site) command(use func(*Client, *Survey)) {
+	c := s.join()
 	defer c.Close()
 	survey := c.Survey(s.t.Context(), Filter{})
 	require.NoError(s.t, survey.Err)
@@ -257,18 +263,27 @@ func TestTwinsWithoutTheirTopicsAreListedAndRetired(t *testing.T) {
 
 func TestReportNamesAnNSQDWhoseDiskFails(t *testing.T) {
 	s := newSite(t, 2, 0)
-	dir := filepath.Join(t.TempDir(), "disk")
-	require.NoError(t, os.Mkdir(dir, 0o700))
-	node := s.AddNode("--data-path="+dir, "--mem-queue-size=1000")
-	testbed.CreateChannel(t, node.HTTP, "filler", "filler")
-	require.NoError(t, os.Rename(dir, dir+".gone"))
-	for range 1001 {
-		testbed.Pub(t, node.HTTP, "filler", []byte("x"))
+	want := map[string]bool{}
+	// Without a memory queue, the client cannot even attach to the node.
+	for _, memory := range []int{0, 1000} {
+		dir := filepath.Join(t.TempDir(), "disk")
+		require.NoError(t, os.Mkdir(dir, 0o700))
+		node := s.AddNode("--data-path="+dir, "--mem-queue-size="+strconv.Itoa(memory))
+		want[node.HTTP] = true
+		testbed.CreateChannel(t, node.HTTP, "filler", "filler")
+		require.NoError(t, os.Rename(dir, dir+".gone"))
+		for i := 0; memory > 0 && i <= memory; i++ {
+			testbed.Pub(t, node.HTTP, "filler", []byte("x"))
+		}
 	}
-	require.Eventually(t, func() bool { return len(s.report().FailedDisks) > 0 }, patience, 10*time.Millisecond)
-	r := s.report()
-	require.Len(t, r.FailedDisks, 1)
-	assert.Equal(t, node.HTTP, r.FailedDisks[0].NSQD)
-	assert.Contains(t, r.FailedDisks[0].Error, "no such file or directory")
-	assert.False(t, r.OneUsableNode)
+	c := s.join()
+	defer c.Close()
+	require.EventuallyWithT(t, func(collect *assert.CollectT) {
+		r, got := c.Survey(t.Context(), Filter{}).Report(), map[string]bool{}
+		for _, disk := range r.FailedDisks {
+			got[disk.NSQD] = strings.Contains(disk.Error, "no such file or directory")
+		}
+		assert.Equal(collect, want, got)
+		assert.False(collect, r.OneUsableNode)
+	}, patience, 10*time.Millisecond)
 }

@@ -1,10 +1,8 @@
 package ops
 
 import (
-	"context"
 	"slices"
 
-	"github.com/colonymq/colony/internal/broker"
 	"github.com/colonymq/colony/internal/names"
 )
 
@@ -63,38 +61,4 @@ func foldTwins(queues []*Queue) []*Queue {
 	}
 	slices.SortFunc(folded, compareQueues)
 	return folded
-}
-
-// A FailedDisk is an nsqd that has failed to write to its disk since it started.
-type FailedDisk struct {
-	NSQD string `json:"nsqd"` // its HTTP address
-	// Error has nsqd's reason. It is empty if the latest write has succeeded.
-	Error string `json:"error,omitempty"`
-}
-
-// surveyNodes counts the nodes, and those that can take a message or its copy. It
-// asks only those that have answered before.
-func (s *Survey) surveyNodes(ctx context.Context, nodes []*broker.Node, answered map[*broker.Node]bool) {
-	// One nsqd may be known under two addresses.
-	counted := map[uint64]bool{}
-	for _, n := range nodes {
-		id := n.Run().Node
-		if !answered[n] || id == 0 {
-			s.nodes++
-			continue
-		}
-		if counted[id] {
-			continue
-		}
-		counted[id] = true
-		s.nodes++
-		damaged, _ := n.Damaged(ctx) // the node has just answered with its health
-		if err := n.Unhealthy(); err != nil {
-			s.failedDisks = append(s.failedDisks, FailedDisk{n.String(), err.Error()})
-			continue
-		}
-		if s.usable++; damaged {
-			s.failedDisks = append(s.failedDisks, FailedDisk{NSQD: n.String()})
-		}
-	}
 }
