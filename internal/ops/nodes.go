@@ -31,13 +31,13 @@ func (s *Survey) surveyNodes(ctx context.Context, nodes []*broker.Node, answered
 		}
 		s.nodes++
 		ctx, cancel := context.WithTimeout(ctx, healthTimeout)
-		damaged, _ := n.Damaged(ctx) // Err names the nodes that do not answer.
+		record, _ := n.Record(ctx) // Err names the nodes that do not answer.
 		cancel()
 		if err := n.Unhealthy(); err != nil {
 			s.failedDisks = append(s.failedDisks, FailedDisk{n.String(), err.Error()})
 			continue
 		}
-		if damaged {
+		if record.Damaged {
 			s.failedDisks = append(s.failedDisks, FailedDisk{NSQD: n.String()})
 		}
 		if answered[n] {

@@ -176,7 +176,7 @@ func (c *Client) listQueues(ctx context.Context, nodes []*broker.Node, answered 
 		errs, answered[n] = append(errs, err), err == nil
 		for _, topic := range topics {
 			// An ephemeral topic with nothing in it is no queue. One such marks a failed disk.
-			if !isSurveyed(topic.Name) || !names.IsDurable(topic.Name) && len(topic.Channels)+topic.Depth == 0 {
+			if !isSurveyed(topic.Name) || topic.Name == broker.MarkerTopic {
 				continue
 			}
 			if len(topic.Channels) == 0 {

@@ -49,10 +49,9 @@ func (s numberSet) countNotIn(other numberSet) (n int) {
 
 // An origin is what is known of a connected nsqd after the scan of its originals.
 type origin struct {
-	started int64 // as in wire.Original
-	damaged bool
-	busy    bool // another consumer had some of its letters
-	known   bool // it holds no letter that the scan has not seen
+	broker.Record
+	busy  bool // another consumer had some of its letters
+	known bool // it holds no letter that the scan has not seen
 }
 
 // A union presents the dead letters of a queue and their standby copies as one
@@ -101,7 +100,7 @@ func (u *union) takeCopies(copies []deadLetter, cutoff int64) error {
 		b, original, err := wire.DecodeCopy(l.Body)
 		u.copied.add(b.Numbers)
 		from, connected := u.origins[original.Node]
-		mayBeLost := !connected || from.started != original.Started || from.damaged
+		mayBeLost := !connected || !from.Kept(original.Started, original.Marker)
 		readable := err == nil || errors.Is(err, wire.ErrLater)
 		switch {
 		case u.removed.covers(b.Numbers):
@@ -210,11 +209,11 @@ func (c *Client) walkOriginals(ctx context.Context, q *Queue, u *union, o *Outco
 		if err != nil {
 			return err
 		}
-		damaged, err := n.Damaged(ctx)
+		record, err := n.Record(ctx)
 		if err != nil {
 			return err
 		}
-		u.origins[run.Node] = origin{started: started, damaged: damaged, busy: missed > 0, known: total == left}
+		u.origins[run.Node] = origin{Record: record, busy: missed > 0, known: total == left && started == record.Started}
 	}
 	return nil
 }

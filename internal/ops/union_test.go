@@ -8,6 +8,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/colonymq/colony/internal/broker"
 	"github.com/colonymq/colony/internal/numbers"
 	"github.com/colonymq/colony/internal/wire"
 )
@@ -57,11 +58,11 @@ func TestACopyCountsOnlyIfItsOriginalMayBeLost(t *testing.T) {
 		removed bool
 	}{
 		"not connected":            {nil, "12", false},
-		"restarted":                {map[uint64]origin{1: {started: 101, known: true}}, "12", false},
-		"damaged":                  {map[uint64]origin{1: {started: 100, damaged: true, known: true}}, "12", false},
-		"held by another reader":   {map[uint64]origin{1: {started: 101, busy: true}}, "1", false},
-		"read or removed":          {map[uint64]origin{1: {started: 100, known: true}}, "1", true},
-		"perhaps among the unseen": {map[uint64]origin{1: {started: 100}}, "1", false},
+		"restarted":                {map[uint64]origin{1: {Record: broker.Record{Started: 101}, known: true}}, "12", false},
+		"damaged":                  {map[uint64]origin{1: {Record: broker.Record{Started: 100, Damaged: true}, known: true}}, "12", false},
+		"held by another reader":   {map[uint64]origin{1: {Record: broker.Record{Started: 101}, busy: true}}, "1", false},
+		"read or removed":          {map[uint64]origin{1: {Record: broker.Record{Started: 100}, known: true}}, "1", true},
+		"perhaps among the unseen": {map[uint64]origin{1: {Record: broker.Record{Started: 100}}}, "1", false},
 	} {
 		var ids string
 		u := recording(&ids, false)

@@ -27,6 +27,8 @@ const (
 	tick = 50 * time.Millisecond
 	// A copy that comes more than earlyBy before its time goes back to nsqd.
 	earlyBy = 3 * time.Second
+	// reportDelay is about the longest that a replica takes to say what it has finished.
+	reportDelay = 350 * time.Millisecond
 	// maxCatchUp bounds each of the two steps of Close.
 	maxCatchUp = 750 * time.Millisecond
 )
@@ -248,10 +250,13 @@ func (c *Collector) Close(ctx context.Context) {
 	}
 	catchUp, cancel := context.WithTimeout(ctx, maxCatchUp)
 	defer cancel()
-	for before := int64(-1); before != c.disposed.Load() && catchUp.Err() == nil; {
-		before = c.disposed.Load()
-		c.sweep()
-		wait.Sleep(catchUp, tick/5, nil)
+	for before, start := int64(-1), time.Now(); catchUp.Err() == nil; wait.Sleep(catchUp, tick/5, nil) {
+		disposed := c.disposed.Load()
+		// Another replica may have finished some, and be about to say so.
+		if awaited := c.sweep() && time.Since(start) < reportDelay; disposed == before && !awaited {
+			break
+		}
+		before = disposed
 	}
 	ctx, cancel = context.WithTimeout(ctx, maxCatchUp)
 	defer cancel()
