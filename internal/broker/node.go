@@ -31,15 +31,16 @@ const (
 // A Node is one nsqd. It keeps a connection for publishing; each Subscription
 // adds one of its own.
 type Node struct {
-	cluster  *Cluster
-	api      *api
-	tcpPort  int // from nsqlookupd; 0 if the node was named directly
-	outage   outage
-	disk     outage // see watchDisk
-	refusals refusals
-	firstRun Run             // only the goroutine that connects uses it
-	ctx      context.Context // ends when the node is forgotten
-	forget   context.CancelFunc
+	cluster   *Cluster
+	api       *api
+	tcpPort   int // from nsqlookupd; 0 if the node was named directly
+	outage    outage
+	disk      outage // see watchDisk
+	refusals  refusals
+	lastRun   Run // only the goroutine that connects uses these two
+	restarted bool
+	ctx       context.Context // ends when the node is forgotten
+	forget    context.CancelFunc
 
 	publisher  atomic.Pointer[publisher] // nil while down
 	attachment atomic.Uint64
@@ -224,8 +225,9 @@ func (n *Node) fetchLimits() (*limits, error) {
 	if l.run = runOf(info, tcpPort, httpPort); date.Unix() <= info.Started {
 		l.distinct = time.Now().Add(time.Second)
 	}
-	n.firstRun = cmp.Or(n.firstRun, l.run)
-	l.restarted = l.run != n.firstRun
+	// A restart within one second looks like a new connection to a run that has just begun.
+	n.restarted = n.restarted || n.lastRun != Run{} && (l.run != n.lastRun || date.Unix() <= info.Started+1)
+	n.lastRun, l.restarted = l.run, n.restarted
 	l.broadcast = address{host: dialable(info.Host), port: strconv.Itoa(cmp.Or(httpPort, info.HTTPPort))}
 
 	// The TCP port is the one that goes with the HTTP port: both are either those on

@@ -114,6 +114,15 @@ func (s *site) command(use func(*Client, *Survey)) {
 	use(c, survey)
 }
 
+// awaitUnlisted waits until nsqlookupd has noticed that a node has gone.
+func (s *site) awaitUnlisted() {
+	require.Eventually(s.t, func() bool {
+		c := s.join()
+		defer c.Close()
+		return c.Survey(s.t.Context(), Filter{}).Err == nil
+	}, patience, 10*time.Millisecond)
+}
+
 func (s *site) report() (r Report) {
 	s.command(func(_ *Client, survey *Survey) { r = survey.Report() })
 	return r
@@ -155,6 +164,7 @@ func TestListedDeadLettersSurviveTheKillOfTheirNSQD(t *testing.T) {
 
 	victim := s.await(deadTopic, 40)
 	victim.Kill()
+	s.awaitUnlisted()
 	assert.Equal(t, s.payloads, s.list(), "the node is gone")
 	sub := s.report().Services[0].Consumes[0]
 	assert.Equal(t, 40, sub.DeadLetters+sub.DeadUnpaired)

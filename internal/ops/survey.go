@@ -156,7 +156,7 @@ func (c *Client) listQueues(ctx context.Context, nodes []*broker.Node, answered 
 		}
 		return queues[key]
 	}
-	isSurveyed := func(topic string) bool { return !names.IsTransient(topic) }
+	isSurveyed := func(topic string) bool { return !names.IsTransient(topic) && topic != broker.MarkerTopic }
 
 	registered, err := c.cluster.Registered(ctx, isSurveyed)
 	for topic, channels := range registered {
@@ -176,7 +176,7 @@ func (c *Client) listQueues(ctx context.Context, nodes []*broker.Node, answered 
 		errs, answered[n] = append(errs, err), err == nil
 		for _, topic := range topics {
 			// An ephemeral topic with nothing in it is no queue. One such marks a failed disk.
-			if !isSurveyed(topic.Name) || topic.Name == broker.MarkerTopic {
+			if !isSurveyed(topic.Name) {
 				continue
 			}
 			if len(topic.Channels) == 0 {

@@ -124,10 +124,10 @@ func TestNothingIsLostWithAnyOneNode(t *testing.T) {
 			stalled, resume := gated(t, echo)
 			app := s.open(stalled)
 			sender := w.senderVia(node)
-			switch f.service {
-			case "up":
+			if f.service != "behind" {
 				resume()
-			case "down":
+			}
+			if f.service == "down" {
 				app.stop()
 			}
 			s.send(sender)
