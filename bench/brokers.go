@@ -8,12 +8,15 @@ import (
 	"crypto/x509"
 	"encoding/json"
 	"encoding/pem"
+	"fmt"
 	"io"
 	"log"
 	"net"
 	"net/http"
+	"net/netip"
 	"os"
 	"path/filepath"
+	"strings"
 	"time"
 
 	natsd "github.com/nats-io/nats-server/v2/server"
@@ -30,8 +33,13 @@ const (
 type brokers struct {
 	Lookupd addresses
 	NSQD    addresses // the last one
-	NATS    addresses
-	PEM     []byte // nsqd's certificate and key, if it uses TLS
+	NATS    addresses // the one for new connections
+	Routes  []string  // where the servers of a NATS cluster listen for each other
+	Route   int       // the index in Routes of the server that starts next
+	PEM     []byte    // nsqd's certificate and key, if it uses TLS
+
+	nsqds       []addresses
+	natsServers map[string]addresses // by name, in a cluster
 }
 
 type addresses struct{ TCP, HTTP string }
@@ -64,19 +72,45 @@ func (t *trial) serveNSQD(dir string) addresses {
 }
 
 func (t *trial) serveNATS(dir string) addresses {
-	s, err := natsd.NewServer(&natsd.Options{
-		Host: loopback, Port: natsd.RANDOM_PORT, JetStream: true, StoreDir: dir, NoLog: true, NoSigs: true,
-	})
+	o := &natsd.Options{Host: loopback, Port: natsd.RANDOM_PORT, JetStream: true, StoreDir: dir, NoLog: true, NoSigs: true}
+	if len(t.Routes) > 0 {
+		own, err := netip.ParseAddrPort(t.Routes[t.Route])
+		t.check(err)
+		o.ServerName, o.Cluster = natsName(t.Route), natsd.ClusterOpts{Name: "bench", Host: loopback, Port: int(own.Port())}
+		o.Routes = natsd.RoutesFromStr("nats://" + strings.Join(t.Routes, ",nats://"))
+	}
+	s, err := natsd.NewServer(o)
 	t.check(err)
 	s.Start()
 	t.check(t.await("nats-server", func() bool { return s.Addr() != nil }))
 	return addresses{TCP: s.Addr().String()}
 }
 
+func natsName(i int) string { return fmt.Sprint("nats-", i+1) }
+
 func (t *trial) needNATS() {
-	if t.NATS.TCP == "" {
-		t.NATS = t.spawn("nats-server")
+	if t.NATS.TCP != "" {
+		return
 	}
+	if t.nodes > 1 {
+		t.Routes = t.freeAddresses(t.nodes)
+	}
+	t.natsServers = map[string]addresses{}
+	for t.Route = range t.nodes {
+		t.NATS = t.spawn("nats-server")
+		t.natsServers[natsName(t.Route)] = t.NATS
+	}
+}
+
+// freeAddresses is for the servers of a JetStream cluster, which must know each other's ports before they start.
+func (t *trial) freeAddresses(n int) (addrs []string) {
+	for range n {
+		l, err := net.Listen("tcp", anyPort)
+		t.check(err)
+		defer l.Close()
+		addrs = append(addrs, l.Addr().String())
+	}
+	return addrs
 }
 
 func (t *trial) needNSQ() {
@@ -89,17 +123,21 @@ func (t *trial) needNSQ() {
 	t.Lookupd = t.spawn("nsqlookupd")
 	for range t.nodes {
 		t.NSQD = t.spawn("nsqd")
+		t.nsqds = append(t.nsqds, t.NSQD)
 	}
-	web := http.Client{Timeout: waitLimit}
-	defer web.CloseIdleConnections()
 	t.check(t.await("nsqd to register", func() bool {
-		resp, err := web.Get("http://" + t.Lookupd.HTTP + "/nodes")
-		t.check(err)
-		defer resp.Body.Close()
 		var nodes struct{ Producers []struct{} }
-		t.check(json.NewDecoder(resp.Body).Decode(&nodes))
+		t.getJSON(t.Lookupd.HTTP, "/nodes", &nodes)
 		return len(nodes.Producers) == t.nodes
 	}))
+}
+
+func (t *trial) getJSON(addr, path string, v any) {
+	web := http.Client{Timeout: waitLimit, Transport: &http.Transport{DisableKeepAlives: true}}
+	resp, err := web.Get("http://" + addr + path)
+	t.check(err)
+	defer resp.Body.Close()
+	t.check(json.NewDecoder(resp.Body).Decode(v))
 }
 
 func (t *trial) selfSigned() []byte {

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"sync"
 	"time"
 
 	"github.com/colonymq/colony"
@@ -113,9 +114,7 @@ func colonyQueries(t *trial) store {
 
 // natsKV keeps one copy, in memory: its fastest form, where colony keeps three.
 func natsKV(t *trial) store {
-	kv, err := t.jetStream().CreateKeyValue(t.ctx, jetstream.KeyValueConfig{Bucket: subject, Storage: jetstream.MemoryStorage})
-	t.check(err)
-	ctx := t.deadline()
+	kv, ctx := t.bucket(), t.deadline()
 	return store{
 		set: func(key string, value []byte) error {
 			_, err := kv.Put(ctx, key, value)
@@ -127,6 +126,61 @@ func natsKV(t *trial) store {
 				return nil, err
 			}
 			return entry.Value(), nil
+		},
+	}
+}
+
+func (t *trial) bucket() jetstream.KeyValue {
+	kv, err := t.jetStream().CreateKeyValue(t.ctx, jetstream.KeyValueConfig{Bucket: subject, Storage: jetstream.MemoryStorage})
+	t.check(err)
+	return kv
+}
+
+// watchedMap reads from a local map that a watch of the bucket keeps up to date. Unlike colony's cache, it may
+// return a value after a newer Put has succeeded, and for as long as it is cut off. Its set waits for the watch.
+func watchedMap(t *trial) store {
+	type entry struct {
+		value    []byte
+		revision uint64
+	}
+	var mu sync.RWMutex
+	entries := map[string]entry{}
+	read := func(key string) entry {
+		mu.RLock()
+		defer mu.RUnlock()
+		return entries[key]
+	}
+
+	kv, ctx := t.bucket(), t.deadline()
+	watcher, err := kv.WatchAll(t.ctx)
+	t.check(err)
+	var watching sync.WaitGroup
+	watching.Go(func() {
+		for e := range watcher.Updates() {
+			if e != nil { // nil marks the end of the initial values
+				mu.Lock()
+				entries[e.Key()] = entry{e.Value(), e.Revision()}
+				mu.Unlock()
+			}
+		}
+	})
+	t.cleanup(func() {
+		_ = watcher.Stop() // it fails only if a failed trial has stopped the watch already
+		watching.Wait()
+	})
+	return store{
+		set: func(key string, value []byte) error {
+			revision, err := kv.Put(ctx, key, value)
+			if err != nil {
+				return err
+			}
+			return t.await("the watch", func() bool { return read(key).revision >= revision })
+		},
+		get: func(key string) ([]byte, error) {
+			if e := read(key); e.revision != 0 {
+				return e.value, nil
+			}
+			return nil, errMiss
 		},
 	}
 }

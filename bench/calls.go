@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"fmt"
@@ -38,30 +39,46 @@ func colonyResponder(t *trial) *colony.Service {
 	if t.json {
 		return t.serve(colony.JSON(func(_ context.Context, d document) (document, error) { return d, nil }))
 	}
-	return t.serve(func(_ context.Context, m colony.Message) ([]byte, error) {
-		return m.Payload, t.checkHeader(func(key string) string { return m.Header[key] })
+	return t.serve(func(ctx context.Context, m colony.Message) ([]byte, error) {
+		return m.Payload, cmp.Or(t.checkHeader(func(key string) string { return m.Header[key] }), t.occupy(ctx))
 	})
 }
 
 func colonyCall(t *trial) result {
 	var responder *colony.Service
-	s := t.open(client)
-	if t.apart {
-		t.spawn("colony responder")
-	} else {
-		responder = colonyResponder(t)
+	clients := make([]*colony.Service, t.clients)
+	for i := range clients {
+		clients[i] = t.open(client)
 	}
+	for range t.servers {
+		if t.apart {
+			t.spawn("colony responder")
+		} else {
+			responder = colonyResponder(t)
+		}
+	}
+	return t.calls(func(caller int) roundTrip { return colonyCaller(t, caller, clients[caller%len(clients)], responder) })
+}
+
+// scramble chooses a call's content type. Callers that took the types in turn would fall into step, and share
+// more bundles than real ones do.
+func scramble(caller, seq int) int {
+	x := (uint64(caller)<<32 | uint64(seq)) * 0x9e3779b97f4a7c15
+	return int((x ^ x>>32) * 0x9e3779b97f4a7c15 >> 33)
+}
+
+func colonyCaller(t *trial, caller int, s, responder *colony.Service) roundTrip {
 	compose := t.composer(s, responder)
-	return t.calls(shared[roundTrip](func(seq int, p []byte) error {
+	return func(seq int, p []byte) error {
 		if t.json {
 			d, err := colony.CallJSON[document](context.Background(), s, subject, document{seq, subject, p})
 			return answered(d.Data, p, err)
 		}
 		var m colony.Message
-		compose(&m, seq, p)
+		compose(&m, scramble(caller, seq), p)
 		r, err := s.Call(context.Background(), m)
 		return answered(r.Payload, p, err)
-	}))
+	}
 }
 
 func answered(got, want []byte, err error) error {
@@ -83,19 +100,31 @@ func microResponder(t *trial) {
 		t.note(r.RespondJSON(d))
 	}
 	nc := t.nats()
-	_, err := micro.AddService(nc, micro.Config{Name: server, Version: "1.0.0",
-		Endpoint: &micro.EndpointConfig{Subject: subject, Handler: micro.HandlerFunc(respond)}})
+	s, err := micro.AddService(nc, micro.Config{Name: server, Version: "1.0.0"})
 	t.check(err)
+	for _, name := range t.contentTypes() { // the replicas of an endpoint form a queue group
+		t.check(s.AddEndpoint(name, micro.HandlerFunc(respond)))
+	}
 	t.check(nc.Flush())
 }
 
 func microCall(t *trial) result {
-	nc := t.nats()
-	if t.apart {
-		t.spawn("micro responder")
-	} else {
-		microResponder(t)
+	clients := make([]*nats.Conn, t.clients)
+	for i := range clients {
+		clients[i] = t.nats()
 	}
+	for range t.servers {
+		if t.apart {
+			t.spawn("micro responder")
+		} else {
+			microResponder(t)
+		}
+	}
+	return t.calls(func(caller int) roundTrip { return microCaller(t, caller, clients[caller%len(clients)]) })
+}
+
+func microCaller(t *trial, caller int, nc *nats.Conn) roundTrip {
+	subjects := t.contentTypes()
 	var h nats.Header
 	if t.headers {
 		h = nats.Header{}
@@ -103,30 +132,31 @@ func microCall(t *trial) result {
 			h.Set(key, value)
 		}
 	}
-	request := func(p []byte) ([]byte, error) {
-		r, err := nc.RequestMsgWithContext(context.Background(), &nats.Msg{Subject: subject, Header: h, Data: p})
+	request := func(seq int, p []byte) ([]byte, error) {
+		to := subjects[scramble(caller, seq)%len(subjects)]
+		r, err := nc.RequestMsgWithContext(context.Background(), &nats.Msg{Subject: to, Header: h, Data: p})
 		if err != nil {
 			return nil, err
 		}
 		return r.Data, nil
 	}
-	return t.calls(shared[roundTrip](func(seq int, p []byte) error {
+	return func(seq int, p []byte) error {
 		if !t.json {
-			r, err := request(p)
+			r, err := request(seq, p)
 			return answered(r, p, err)
 		}
 		in, err := json.Marshal(document{seq, subject, p})
 		if err != nil {
 			return err
 		}
-		out, err := request(in)
+		out, err := request(seq, in)
 		if err != nil {
 			return err
 		}
 		var d document
 		err = json.Unmarshal(out, &d)
 		return answered(d.Data, p, err)
-	}))
+	}
 }
 
 // goNSQCall is the least that request/reply needs: a topic each way, with the payload's own caller number as the

@@ -26,6 +26,9 @@ text { font: 13px system-ui, sans-serif; fill: var(--ink, #1f2328) }
 </style>
 `
 
+// shown is a ratio that a logarithmic scale has room for, even if colony answered nothing.
+func shown(o outcome) float64 { return max(o.ratio(), 0.1) }
+
 // writeChart draws each ratio as a bar that starts at 1x. The scale is logarithmic, since the ratios span
 // orders of magnitude.
 func writeChart(file string, outcomes []outcome) error {
@@ -37,7 +40,7 @@ func writeChart(file string, outcomes []outcome) error {
 	bottom := top + pitch*len(outcomes)
 	low, high := 0.5, 2.0
 	for _, o := range outcomes {
-		low, high = min(low, o.ratio()), max(high, o.ratio(), o.target)
+		low, high = min(low, shown(o)), max(high, o.ratio(), o.target)
 	}
 	x := func(ratio float64) float64 { return left + (right-left)*math.Log(ratio/low)/math.Log(high/low) }
 
@@ -67,7 +70,7 @@ func writeChart(file string, outcomes []outcome) error {
 		if o.ratio() < 1 {
 			class = "behind"
 		}
-		from, to := x(min(o.ratio(), 1)), x(max(o.ratio(), 1))
+		from, to := x(min(shown(o), 1)), x(max(o.ratio(), 1))
 		text("work", "start", 16, y+16, o.title)
 		text("faint", "start", 16, y+29, "against "+o.against)
 		fmt.Fprintf(&svg, `<rect class="%s" x="%.1f" y="%d" width="%.1f" height="16"/>`+"\n", class, from, y+10, max(to-from, 1))

@@ -18,10 +18,10 @@ const (
 	replicas       = 3
 )
 
-// open starts a colony service on default settings.
+// open starts a colony service on default settings, unless the row varies them.
 func (t *trial) open(name string) *colony.Service {
 	t.needNSQ()
-	s, err := colony.Open(t.ctx, colony.Config{Name: name, Lookupd: []string{t.Lookupd.HTTP}, TLS: t.clientTLS()})
+	s, err := colony.Open(t.ctx, colony.Config{Name: name, Lookupd: []string{t.Lookupd.HTTP}, TLS: t.clientTLS(), Copies: t.copies})
 	t.check(err)
 	t.cleanup(func() {
 		ctx, cancel := context.WithTimeout(context.Background(), waitLimit)
@@ -97,7 +97,7 @@ func (t *trial) natsSubscribe(f nats.MsgHandler) {
 }
 
 func (t *trial) jetStream() jetstream.JetStream {
-	js, err := jetstream.New(t.nats(), jetstream.WithPublishAsyncMaxPending(t.ahead))
+	js, err := jetstream.New(t.nats())
 	t.check(err)
 	return js
 }

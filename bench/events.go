@@ -7,7 +7,6 @@ import (
 
 	"github.com/colonymq/colony"
 	"github.com/nats-io/nats.go"
-	"github.com/nats-io/nats.go/jetstream"
 )
 
 // A publisher sends events number seq and up. It may not keep the payloads.
@@ -115,42 +114,4 @@ func natsPublish(t *trial) result {
 	l, nc := newLedger(t), t.nats()
 	t.natsSubscribe(func(m *nats.Msg) { l.receive(m.Data) })
 	return t.singly(l, func(p []byte) error { return nc.Publish(subject, p) })
-}
-
-// jetStreamConsume makes a stream in memory, and acknowledges each of its messages.
-func jetStreamConsume(t *trial, l *ledger) {
-	stream, err := t.jetStream().CreateStream(t.ctx, jetstream.StreamConfig{
-		Name: subject, Subjects: []string{subject}, Storage: jetstream.MemoryStorage,
-		MaxMsgs: int64(2 * t.ahead), // drops only what has been handled
-	})
-	t.check(err)
-	c, err := stream.CreateConsumer(t.ctx, jetstream.ConsumerConfig{
-		Durable: server, AckPolicy: jetstream.AckExplicitPolicy, MaxAckPending: -1,
-	})
-	t.check(err)
-	consuming, err := c.Consume(func(m jetstream.Msg) {
-		t.note(m.Ack())
-		l.receive(m.Data())
-	})
-	t.check(err)
-	t.cleanup(consuming.Stop)
-}
-
-func jetStreamAsync(t *trial) result {
-	l, js := newLedger(t), t.jetStream()
-	jetStreamConsume(t, l)
-	return t.singly(l, func(p []byte) error {
-		_, err := js.PublishAsync(subject, p, jetstream.WithStallWait(waitLimit))
-		return err
-	})
-}
-
-func jetStreamSync(t *trial) result {
-	l, js := newLedger(t), t.jetStream()
-	jetStreamConsume(t, l)
-	ctx := t.deadline()
-	return t.singly(l, func(p []byte) error {
-		_, err := js.Publish(ctx, subject, p)
-		return err
-	})
 }

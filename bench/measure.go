@@ -14,7 +14,9 @@ type result struct {
 	value    float64 // operations per second, or a cost in its row's unit
 	p50, p99 float64 // in nanoseconds
 	allocs   float64 // per operation, in this process
-	peakHeap float64 // in bytes; 0 if it was not watched
+
+	peakMemory float64 // in bytes; 0 if it was not watched
+	copiesFor  float64 // nanoseconds from the last event until its standby copies were gone; likewise
 }
 
 // maxOps bounds a trial whatever -time says, and keeps a sequence number within 32 bits.

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"fmt"
 	"io"
 	"math"
@@ -22,11 +23,12 @@ type series []result
 
 type field func(result) float64
 
-func value(r result) float64    { return r.value }
-func p50(r result) float64      { return r.p50 }
-func p99(r result) float64      { return r.p99 }
-func allocs(r result) float64   { return r.allocs }
-func peakHeap(r result) float64 { return r.peakHeap }
+func value(r result) float64      { return r.value }
+func p50(r result) float64        { return r.p50 }
+func p99(r result) float64        { return r.p99 }
+func allocs(r result) float64     { return r.allocs }
+func peakMemory(r result) float64 { return r.peakMemory }
+func copiesFor(r result) float64  { return r.copiesFor }
 
 func (s series) quantile(f field, q float64) float64 {
 	var values []float64
@@ -61,12 +63,18 @@ func (o outcome) verdict() string {
 	switch {
 	case o.err != nil:
 		return "**failed**"
+	case o.maxMemory > 0 && o.ours.quantile(peakMemory, 1) > o.maxMemory:
+		return missed + " (memory)"
+	case o.maxMemory > 0 && o.target == 0 && len(o.ours) > 0:
+		return met
 	case o.target == 0 || len(o.ours) == 0 || !o.isCost() && !o.compared():
 		return none
-	case o.isCost() && o.ours.median(value) > o.target, !o.isCost() && o.ratio() < o.target:
+	case o.isCost() && o.ours.median(value) > o.target, !o.isCost() && o.ratio() < cmp.Or(o.minimum, o.target):
 		return missed
-	case o.tail && o.ours.median(p99) > o.theirs.median(p99):
+	case o.tail && o.ours.median(p99) > o.theirs.median(p99), o.maxP99 > 0 && o.ours.median(p99) >= float64(o.maxP99):
 		return missed + " (p99)"
+	case !o.isCost() && o.ratio() < o.target:
+		return "the minimum"
 	}
 	return met
 }
@@ -81,12 +89,18 @@ func (o outcome) format(v float64) string {
 
 func (o outcome) goal() string {
 	switch {
+	case o.maxMemory > 0:
+		return fmt.Sprintf("under %g MiB", o.maxMemory/MiB)
 	case o.target == 0:
 		return none
 	case o.isCost():
 		return fmt.Sprintf("≤ %g%s", o.target, o.unit)
 	case o.tail:
 		return fmt.Sprintf("%gx, p99 no worse", o.target)
+	case o.maxP99 > 0:
+		return fmt.Sprintf("%gx, p99 under %v", o.target, o.maxP99)
+	case o.minimum > 0:
+		return fmt.Sprintf("%gx; at least %gx", o.target, o.minimum)
 	}
 	return fmt.Sprintf("%gx", o.target)
 }
@@ -114,8 +128,11 @@ func (o outcome) cells() []string {
 	if o.isCost() {
 		return []string{name, title, ours, o.goal(), o.verdict()}
 	}
-	if heap := o.ours.quantile(peakHeap, 1); heap > 0 {
-		ours += fmt.Sprintf(", peak heap %s MiB", digits(heap/MiB))
+	if peak := o.ours.quantile(peakMemory, 1); peak > 0 {
+		ours += fmt.Sprintf(", peak memory %s MiB", digits(peak/MiB))
+	}
+	if longest := o.ours.quantile(copiesFor, 1); longest > 0 {
+		ours += ", copies gone " + latency(longest) + " later"
 	}
 	ratio := none
 	if o.compared() {
@@ -125,7 +142,6 @@ func (o outcome) cells() []string {
 	if o.maxAllocs > 0 && math.Round(10*o.ours.median(allocs)) > 10*o.maxAllocs {
 		allocations += fmt.Sprintf(" (**over %g**)", o.maxAllocs)
 	}
-	latency := func(ns float64) string { return scaled(ns, " ns", " µs", " ms", " s") }
 	return []string{name, title, o.against, ours, o.theirs.summary(o.format), ratio, o.goal(), o.verdict(),
 		o.both(p50, latency), o.both(p99, latency), allocations}
 }
@@ -151,6 +167,8 @@ func report(w io.Writer, outcomes []outcome) {
 		line(o.cells())
 	}
 }
+
+func latency(ns float64) string { return scaled(ns, " ns", " µs", " ms", " s") }
 
 // scaled picks among units that are each a thousand times the one before.
 func scaled(v float64, units ...string) string {

@@ -1,16 +1,6 @@
 package main
 
-import (
-	"fmt"
-	"math"
-	"runtime/metrics"
-	"sync/atomic"
-	"time"
-
-	"github.com/colonymq/colony"
-)
-
-// The wide rows have no targets. They exist to show a path that falls off a cliff.
+// The wide rows have no target ratios. They exist to show a path that falls off a cliff.
 var wide = []row{
 	variedCall("wide/direct-call", "to one instance", variation{direct: true}),
 	variedEvents("wide/direct-events", "to one instance", variation{direct: true}),
@@ -26,7 +16,8 @@ var wide = []row{
 	variedCall("wide/tls-call", "TLS", variation{tls: true}),
 	variedEvents("wide/tls-events", "TLS", variation{tls: true}),
 	variedCall("wide/3-nsqd-call", "three nsqd", variation{nodes: 3}),
-	variedEvents("wide/3-nsqd-events", "three nsqd", variation{nodes: 3}),
+	variedEvents("wide/3-nsqd-events", "three nsqd, with copies", variation{nodes: 3}),
+	variedEvents("wide/3-nsqd-1-copy", "three nsqd, Copies = 1", variation{nodes: 3, copies: 1}),
 	variedCall("wide/100-types-call", "100 content types", variation{types: 100}),
 	variedEvents("wide/100-types-events", "100 content types", variation{types: 100}),
 	versusMicro("wide/1KiB-call", "Call, 1 KiB, 256 callers", work{callers: 256, size: KiB}),
@@ -40,6 +31,11 @@ var wide = []row{
 		colony: drain(1e6), peer: colonyPublish, against: plainName, slow: true},
 	{name: "wide/backlog-10M", title: "Drain ten million events",
 		colony: drain(1e7), peer: colonyPublish, against: plainName, slow: true},
+	{name: "wide/backlog-copies-1M", title: "Drain one million events, three nsqd, with copies", work: work{variation: variation{nodes: 3}},
+		colony: drain(1e6), peer: plain(drain(1e6)), against: "the same on one nsqd", slow: true, maxMemory: 200 * MiB},
+	// A ratio of 1 says that the time is in proportion to the backlog.
+	{name: "wide/backlog-copies-10M", title: "Drain ten million events, three nsqd, with copies", work: work{variation: variation{nodes: 3}},
+		colony: drain(1e7), peer: drain(1e6), against: "the same with one million", slow: true, maxMemory: 200 * MiB},
 	versusMicro("wide/processes", "Call, two processes, 256 callers", work{callers: 256, variation: variation{apart: true}}),
 	{name: "wide/cache-get-256", title: "Cache Get, 256 callers", work: work{callers: 256},
 		colony: reads(colonyCache), peer: reads(natsKV), against: kvGetName},
@@ -62,7 +58,7 @@ func versusMicro(name, title string, w work) row {
 }
 
 func versusJetStream(name, title string, w work) row {
-	return row{name: name, title: title, work: w, colony: colonyPublish, peer: jetStreamAsync, against: jetStreamName}
+	return row{name: name, title: title, work: w, colony: colonyPublish, peer: jetStreamFast, against: jetStreamName}
 }
 
 // plain is s without the row's variation.
@@ -71,55 +67,5 @@ func plain(s side) side {
 		t.variation = variation{}
 		t.work = t.withDefaults()
 		return s(t)
-	}
-}
-
-// drain publishes n events while their consumer is down, and times it from its return to the last of them.
-func drain(n int) side {
-	return func(t *trial) result {
-		// A bit for each event, because a ledger this long would dwarf the heap that is being measured.
-		seen := make([]atomic.Uint64, n/64)
-		handle := consumer(t, func(p []byte) {
-			_, seq, err := verify(p, t.size)
-			if bit := uint64(1) << (seq % 64); err != nil {
-				t.fail(err)
-			} else if seen[seq/64].Or(bit)&bit != 0 {
-				t.fail(fmt.Errorf("event %d arrived twice", seq))
-			}
-		})
-		before := t.open(server)
-		t.check(before.Handle(subject, handle))
-		t.check(before.Shutdown(t.ctx))
-
-		producer := t.open(client)
-		batch, ms := buffers(64, t.size), make([]colony.Message, 64)
-		for word := range seen {
-			for i, p := range batch {
-				ms[i] = producer.NewMessage(subject, fill(p, 0, word*64+i))
-			}
-			t.check(producer.Publish(t.ctx, ms...))
-		}
-		t.check(producer.Shutdown(t.ctx))
-
-		after := t.open(server)
-		heap := []metrics.Sample{{Name: "/memory/classes/heap/objects:bytes"}}
-		var peak uint64
-		res := t.measure(func() int {
-			t.check(after.Handle(subject, handle))
-			for word := range seen {
-				t.check(t.await("the backlog", func() bool {
-					if seen[word].Load() == math.MaxUint64 {
-						return true
-					}
-					metrics.Read(heap)
-					peak = max(peak, heap[0].Value.Uint64())
-					time.Sleep(time.Millisecond) // looking more often would take time from the consumer
-					return false
-				}))
-			}
-			return n
-		})
-		res.peakHeap = float64(peak)
-		return res
 	}
 }
