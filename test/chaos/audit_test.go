@@ -58,10 +58,16 @@ type audit struct {
 // violations are cases that are found in the order of their publications.
 type violations struct {
 	cases
-	last time.Time // when the latest example was published
+	first time.Time // when the earliest case was published
+	last  time.Time // when the latest example was published
 }
 
+func (v *violations) anyBefore(t time.Time) bool { return v.count > 0 && v.first.Before(t) }
+
 func (v *violations) add(p *publication, describe func() string) {
+	if v.count == 0 {
+		v.first = p.began.time()
+	}
 	if v.count++; p.began.time().Sub(v.last) >= spacing && len(v.examples) < maxExamples {
 		v.examples, v.last = append(v.examples, describe()), p.began.time()
 	}
@@ -111,7 +117,7 @@ func (a *audit) owedBy(p *publication) (owed []runID) {
 		}
 		absent := &r.absent[l.runs[p.sender].part]
 		beyondRepair := absent.from.came() && absent.from.time().Sub(p.ended.time()) < repairTime && p.began.Load() < absent.until.Load()
-		if a.endedBadly(s.run, p.sender) || a.endedBadly(p.sender, s.run) || beyondRepair && !l.gentle {
+		if a.endedBadly(s.run, p.sender) || a.endedBadly(p.sender, s.run) || beyondRepair && l.mode != gentle {
 			a.excused += p.count
 			continue
 		}
@@ -125,7 +131,7 @@ func (a *audit) owedBy(p *publication) (owed []runID) {
 // affairs with another run. Gentle faults excuse nothing.
 func (a *audit) endedBadly(id, other runID) bool {
 	bad, known := a.cutShort[[2]runID{id, other}]
-	if !known && !a.ledger.gentle {
+	if !known && a.ledger.mode != gentle {
 		r := &a.ledger.runs[id]
 		bad = r.killed.came() || r.late.Load() || r.stopped.came() && a.apart(r, &a.ledger.runs[other])
 		a.cutShort[[2]runID{id, other}] = bad
@@ -191,7 +197,7 @@ func (a *audit) checkDeadLetters(p *publication, n int64, service int) {
 	switch {
 	case fate.poisoned.Load() == 0 && !shutDown:
 		a.healthyDead.add(p, describe)
-	case dead > causes && l.gentle:
+	case dead > causes && l.mode == gentle:
 		a.duplicateDead.add(p, describe)
 	}
 }

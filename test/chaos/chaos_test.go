@@ -5,6 +5,8 @@ package chaos
 import (
 	"context"
 	"flag"
+	"runtime"
+	"strconv"
 	"sync"
 	"testing"
 	"time"
@@ -16,10 +18,11 @@ import (
 )
 
 var (
-	length   = flag.Duration("chaos.for", 15*time.Second, "how long faults go on")
+	length   = flag.Duration("chaos.for", 12*time.Second, "how long faults go on")
 	seed     = flag.Uint64("chaos.seed", 1, "the seed of the faults")
 	events   = flag.Int64("chaos.events", defaultEvents, "how many unicast events are published meanwhile")
 	calm     = flag.Bool("chaos.calm", false, "run the traffic and the checks without any fault")
+	copies   = flag.Int("chaos.copies", 0, "Config.Copies of every instance; with 1, the run that wipes nodes must fail")
 	recovery = flag.Duration("chaos.settle", settling, "how long each wait for the colony to recover may take")
 )
 
@@ -27,19 +30,24 @@ var (
 const warmUp = 11_000
 
 func TestMain(m *testing.M) {
+	// The three runs overlap even on two cores, unless -parallel is given.
+	must(flag.Set("test.parallel", strconv.Itoa(max(3, runtime.GOMAXPROCS(0)))))
 	testbed.Main(m, map[string]func([]string){"instance": runInstance})
 }
 
-func TestChaosLosesNothingAndLeavesNothing(t *testing.T) { runChaos(t, false) }
+func TestChaosLosesNothingAndLeavesNothing(t *testing.T) { runChaos(t, harsh) }
 
-func TestChaosWithGentleFaultsRepeatsNothingAndFailsNoCall(t *testing.T) { runChaos(t, true) }
+func TestChaosWithGentleFaultsRepeatsNothingAndFailsNoCall(t *testing.T) { runChaos(t, gentle) }
 
-func runChaos(t *testing.T, gentle bool) {
+func TestChaosWithWipedNodesLosesNothing(t *testing.T) { runChaos(t, lossy) }
+
+func runChaos(t *testing.T, m mode) {
 	t.Parallel()
 	require.True(t, *length >= time.Second && *length <= 6*time.Hour, "-chaos.for must be from 1s to 6h")
 	require.True(t, *events > 0 && *events <= maxEvents-warmUp, "-chaos.events must be from 1 to %d", maxEvents-warmUp)
 	require.Positive(t, *recovery, "-chaos.settle")
-	w := newWorld(t, gentle)
+	require.True(t, *copies >= 0 && *copies <= 2, "-chaos.copies must be 0, 1 or 2")
+	w := newWorld(t, m)
 	l := w.ledger
 
 	l.release.Store(warmUp)
@@ -52,11 +60,18 @@ func runChaos(t *testing.T, gentle bool) {
 	}
 	require.False(t, t.Failed(), "the colony does not work even without faults")
 
-	steps, faults := w.plan(*seed, *length)
-	if *calm {
-		steps, faults = nil, nil
-	}
-	w.storm(steps)
+	var faults map[string]int
+	w.storm(func() {
+		switch {
+		case *calm:
+		case m == lossy:
+			faults = w.loseNodes(*seed, *length)
+		default:
+			var steps []step
+			steps, faults = w.plan(*seed, *length)
+			w.take(steps)
+		}
+	})
 	w.exercise()
 	w.settle()
 
@@ -80,7 +95,7 @@ func runChaos(t *testing.T, gentle bool) {
 	w.eventually("topics as before", func(t *assert.CollectT) { assert.Equal(t, topicsBefore, w.topics(t)) })
 	w.eventually("resources as before", func(t *assert.CollectT) {
 		for i, after := range w.probe(t) {
-			assert.True(t, after.within(vitalsBefore[i]), "%s: from %v to %v", cast[i].id, vitalsBefore[i], after)
+			assert.True(t, after.within(vitalsBefore[i], m), "%s: from %v to %v", cast[i].id, vitalsBefore[i], after)
 		}
 	})
 	for i, after := range w.probe(t) {
@@ -92,32 +107,54 @@ func runChaos(t *testing.T, gentle bool) {
 }
 
 // within allows for one more idle HTTP connection to each server, with its two
-// goroutines, and for buffers that have grown.
-func (v vitals) within(before vitals) bool {
+// goroutines, and for buffers that have grown. Promoting a backlog makes the write
+// buffers of the connections grow further.
+func (v vitals) within(before vitals, m mode) bool {
 	const servers = 1 + nodes
-	return v.goroutines <= before.goroutines+2*servers && v.descriptors <= before.descriptors+servers && v.heap <= before.heap+2<<20
+	buffers := int64(2 << 20)
+	if m == lossy {
+		buffers = 8 << 20
+	}
+	return v.goroutines <= before.goroutines+2*servers && v.descriptors <= before.descriptors+servers && v.heap <= before.heap+buffers
 }
 
-// storm takes the steps, each at its time, while events are released evenly.
-func (w *world) storm(steps []step) {
+// storm runs the faults while events are released evenly. It ends early if the test
+// has failed by the end of the faults.
+func (w *world) storm(faults func()) {
 	began := time.Now()
 	ctx, cancel := context.WithTimeout(w.t.Context(), *length)
 	var releasing sync.WaitGroup
 	defer releasing.Wait()
 	defer cancel()
 	w.ledger.busy.Store(true)
+	w.ledger.sparse.Store(w.ledger.mode == lossy)
+	defer w.ledger.sparse.Store(false)
 	releasing.Go(func() {
 		every(ctx, 5*time.Millisecond, func() {
 			w.ledger.release.Store(warmUp + int64(float64(*events)*min(time.Since(began).Seconds()/length.Seconds(), 1)))
 		})
-		w.ledger.release.Store(warmUp + *events)
+		if !w.t.Failed() {
+			w.ledger.release.Store(warmUp + *events)
+		}
 	})
+	if faults(); !w.t.Failed() {
+		<-ctx.Done()
+	}
+}
+
+// take takes the steps, each at its time.
+func (w *world) take(steps []step) {
+	began := time.Now()
 	for _, s := range steps {
 		time.Sleep(s.at - time.Since(began))
-		w.t.Logf("%s event %d, %s", clock(time.Now()), w.ledger.accepted.Load(), s.what)
+		w.logStep(s.what)
 		s.do()
 	}
-	<-ctx.Done()
+}
+
+func (w *world) logStep(what string) {
+	w.t.Helper()
+	w.t.Logf("%s event %d, %s", clock(time.Now()), w.ledger.accepted.Load(), what)
 }
 
 // exercise runs the traffic until the colony is whole and every kind succeeds.

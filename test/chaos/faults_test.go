@@ -9,8 +9,27 @@ import (
 	"slices"
 	"time"
 
+	"github.com/colonymq/colony/internal/standby"
 	"github.com/colonymq/colony/internal/testbed"
 )
+
+// A mode chooses the faults of a run, and so what the run may expect.
+type mode int
+
+const (
+	harsh  mode = iota // see harshKinds
+	gentle             // see gentleKinds
+	lossy              // see loseNodes
+)
+
+// waits are short, so that a run need not wait long for its standby copies to go. A
+// gentle restart of nsqd ends well before the node counts as gone.
+func (m mode) waits() standby.Waits {
+	if m == gentle {
+		return standby.Waits{Drained: time.Second, Gone: 15 * time.Second}
+	}
+	return standby.Waits{Drained: time.Second, Gone: 2 * time.Second}
+}
 
 // A fault is one way to break one thing.
 type fault struct {
@@ -69,7 +88,7 @@ func (w *world) harshKinds(random *rand.Rand) []kind {
 	return []kind{
 		{"kill", 2, 2 * time.Second, time.Second, replicas(w.kill)},
 		{"shut down", 2, time.Second, time.Second, replicas(w.beginTerminate)},
-		// A killed nsqd loses what it held in memory, so these stop cleanly.
+		// These overlap, and an event survives the loss of only one nsqd, so they stop cleanly.
 		{"stop nsqd", 2, 3 * time.Second, time.Second, servers("nsqd", lookupd<<1, w.cluster.Nodes()...)},
 		// Without its rest, nsqlookupd would hardly ever list all nodes.
 		{"stop nsqlookupd", 1, 3 * time.Second, time.Minute, servers("nsqlookupd", lookupd, w.cluster.LookupdServer())},
@@ -122,6 +141,10 @@ func (w *world) gentleKinds(random *rand.Rand) []kind {
 	}
 }
 
+func between(random *rand.Rand, least, most time.Duration) time.Duration {
+	return least + time.Duration(random.Int64N(int64(most-least))).Truncate(time.Millisecond)
+}
+
 // A step begins or ends a fault.
 type step struct {
 	at   time.Duration
@@ -130,20 +153,17 @@ type step struct {
 }
 
 // plan returns overlapping faults that all end within length, and how many there
-// are of each kind. It deals from a shuffled deck, so that 15 s see every kind.
+// are of each kind. It deals from a shuffled deck, so that 12 s see every kind.
 func (w *world) plan(seed uint64, length time.Duration) (steps []step, counts map[string]int) {
 	random := rand.New(rand.NewPCG(seed, 0))
-	between := func(least, most time.Duration) time.Duration {
-		return least + time.Duration(random.Int64N(int64(most-least))).Truncate(time.Millisecond)
-	}
 	counts = map[string]int{}
 	busyUntil := map[string]time.Duration{}
 	kinds := w.harshKinds
-	if w.ledger.gentle {
+	if w.ledger.mode == gentle {
 		kinds = w.gentleKinds
 	}
 	var deck []kind
-	for at := time.Second / 2; at < length; at += between(400*time.Millisecond, 1300*time.Millisecond) {
+	for at := time.Second / 2; at < length; at += between(random, 400*time.Millisecond, 1300*time.Millisecond) {
 		if len(deck) == 0 {
 			for _, k := range kinds(random) {
 				deck = append(deck, slices.Repeat([]kind{k}, k.weight)...)
@@ -156,7 +176,7 @@ func (w *world) plan(seed uint64, length time.Duration) (steps []step, counts ma
 		if len(free) == 0 {
 			continue
 		}
-		f, end := free[random.IntN(len(free))], min(at+between(50*time.Millisecond, k.longest), length)
+		f, end := free[random.IntN(len(free))], min(at+between(random, 50*time.Millisecond, k.longest), length)
 		busyUntil[f.target] = end + k.rest
 		counts[k.name]++
 		steps = append(steps, step{at, k.name + ": " + f.target + " " + f.detail, func() {

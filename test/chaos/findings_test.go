@@ -71,7 +71,7 @@ func (w *world) checkFindings() {
 	for kind := range findingKinds {
 		f := &w.ledger.findings[kind]
 		found := cases{count: f.count.Load()}
-		if kind >= duplicateEvent && !w.ledger.gentle {
+		if kind >= duplicateEvent && w.ledger.mode != gentle {
 			w.t.Logf("%s, which these faults allow: %d", findingNames[kind], found.count)
 			continue
 		}

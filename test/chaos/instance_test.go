@@ -18,6 +18,7 @@ import (
 	"time"
 
 	"github.com/colonymq/colony"
+	"github.com/colonymq/colony/internal/standby"
 )
 
 // services are the consumers. The ledger knows each by its index.
@@ -83,9 +84,11 @@ func runInstance(args []string) {
 
 	name, _, _ := strings.Cut(in.id, "-")
 	// A restarted nsqlookupd can take half a minute to list a node.
-	opening, cancel := context.WithTimeout(ctx, settling)
+	opening, cancel := context.WithTimeout(standby.WithWaits(ctx, l.mode.waits()), settling)
 	defer cancel()
-	in.Service, err = colony.Open(opening, colony.Config{Name: name, ID: args[1], Lookupd: servers[0][:1], Dial: network.dial, Logger: in.log})
+	in.Service, err = colony.Open(opening, colony.Config{
+		Name: name, ID: args[1], Lookupd: servers[0][:1], Copies: l.copies, Dial: network.dial, Logger: in.log,
+	})
 	if ctx.Err() != nil && err != nil {
 		return
 	}
@@ -108,7 +111,7 @@ func runInstance(args []string) {
 
 func (in *instance) shutDown(life *runRecord) {
 	limit := 2 * time.Second // which a broken link may outlast
-	if in.ledger.gentle {
+	if in.ledger.mode == gentle {
 		limit = 2 * gentlePatience
 	}
 	ctx, cancel := context.WithTimeout(context.Background(), limit)

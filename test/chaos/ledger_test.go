@@ -20,9 +20,11 @@ const (
 // wrote there outlives its SIGKILL, and no fault of the network can reach it.
 type ledger struct {
 	// Orders from the test.
-	gentle  bool         // the faults are gentle; set before any child starts
+	mode    mode         // set before any child starts
+	copies  int          // for Config.Copies; likewise
 	stretch int64        // of the intervals between live events; likewise
 	busy    atomic.Bool  // send live events, make calls and use the cache
+	sparse  atomic.Bool  // do only a fifth of that, to leave the cores to the other runs
 	release atomic.Int64 // publish the events below this number
 
 	instances [len(cast)]instanceRecord
@@ -65,6 +67,8 @@ type instanceRecord struct {
 }
 
 type serviceRecord struct {
+	// While the test has behind set, the handlers of unicast events wait.
+	behind atomic.Bool
 	// newest holds, for each key, the highest ticket of a write that succeeded.
 	newest [cacheKeys]atomic.Int64
 	events [maxEvents]eventRecord

@@ -2,5 +2,5 @@
 
 package chaos
 
-// defaultEvents is for each of two tests that run at the same time.
-const defaultEvents = 500_000
+// defaultEvents is for each of three tests that run at the same time.
+const defaultEvents = 200_000

@@ -31,6 +31,17 @@ var errPlanned = errors.New("planned failure")
 func isFlaky(n int64) bool  { return n%1009 == 1 }
 func isPoison(n int64) bool { return n%10007 == 2 }
 
+// delayOf is zero for most events. The longest delays outlast the absence of a lost nsqd.
+func delayOf(n int64) time.Duration {
+	switch {
+	case n%503 != 3:
+		return 0
+	case n < warmUp:
+		return 100 * time.Millisecond
+	}
+	return time.Duration(1+n/503%7) * 500 * time.Millisecond
+}
+
 func number(m colony.Message) int64 { return int64(binary.BigEndian.Uint64(m.Payload)) }
 
 // origin names an event or a request in the log.
@@ -43,7 +54,7 @@ func origin(m colony.Message) string {
 }
 
 func (in *instance) patience() time.Duration {
-	if in.ledger.gentle {
+	if in.ledger.mode == gentle {
 		return gentlePatience
 	}
 	return patience
@@ -84,7 +95,10 @@ func (in *instance) readDead(service int) colony.Func {
 	}
 }
 
-func (in *instance) handleEvent(_ context.Context, m colony.Message) ([]byte, error) {
+func (in *instance) handleEvent(ctx context.Context, m colony.Message) ([]byte, error) {
+	for in.ledger.services[in.service].behind.Load() && ctx.Err() == nil {
+		time.Sleep(50 * time.Millisecond)
+	}
 	n := number(m)
 	switch {
 	case isPoison(n):
@@ -107,7 +121,7 @@ func (in *instance) work(ctx context.Context, working *sync.WaitGroup) {
 	repeat := func(interval time.Duration, operation func(context.Context)) {
 		working.Go(func() {
 			every(ctx, interval, func() {
-				if in.ledger.busy.Load() {
+				if in.ledger.busy.Load() && (!in.ledger.sparse.Load() || rand.IntN(5) == 0) {
 					ctx, cancel := context.WithTimeout(ctx, in.patience())
 					defer cancel()
 					operation(ctx)
@@ -143,7 +157,11 @@ func (in *instance) publish(ctx context.Context) {
 		first := l.accepted.Load()
 		batch := make([]colony.Message, min(l.release.Load()-first, 1+rand.Int64N(maxBatch)))
 		for i := range batch {
-			batch[i] = colony.Message{ContentType: eventType, Payload: binary.BigEndian.AppendUint64(nil, uint64(first)+uint64(i))}
+			n := first + int64(i)
+			batch[i] = colony.Message{ContentType: eventType, Payload: binary.BigEndian.AppendUint64(nil, uint64(n))}
+			if d := delayOf(n); d > 0 {
+				batch[i].NotBefore = time.Now().Add(d)
+			}
 		}
 		ctx, cancel := context.WithTimeout(ctx, in.patience())
 		err := in.Publish(ctx, batch...)

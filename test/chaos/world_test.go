@@ -35,13 +35,13 @@ type world struct {
 	outages   []*outage
 }
 
-func newWorld(t *testing.T, gentle bool) *world {
+func newWorld(t *testing.T, m mode) *world {
 	w := &world{t: t, cluster: testbed.NewCluster(t, nodes), path: filepath.Join(t.TempDir(), "ledger")}
 	l, unmap, err := openLedger(w.path)
 	require.NoError(t, err)
 	t.Cleanup(func() { assert.NoError(t, unmap()) })
 	w.ledger = l
-	l.gentle, l.stretch = gentle, int64((*length-1)/liveLength+1)
+	l.mode, l.copies, l.stretch = m, *copies, int64((*length-1)/liveLength+1)
 	t.Cleanup(func() {
 		for i := range w.leaving {
 			w.leaving[i].Wait()
@@ -92,12 +92,14 @@ func (w *world) awaitSiblings(i int) {
 }
 
 // eventually fails the test, but lets it go on, if check does not come to pass.
-func (w *world) eventually(what string, check func(*assert.CollectT)) {
+func (w *world) eventually(what string, check func(*assert.CollectT)) bool {
 	w.t.Helper()
 	began := time.Now()
-	if assert.EventuallyWithT(w.t, check, *recovery, 250*time.Millisecond, what) {
+	ok := assert.EventuallyWithT(w.t, check, *recovery, 250*time.Millisecond, what)
+	if ok {
 		w.t.Logf("%s after %v", what, time.Since(began).Round(100*time.Millisecond))
 	}
+	return ok
 }
 
 // vitals are what an instance holds.
