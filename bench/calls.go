@@ -60,9 +60,12 @@ func colonyCall(t *trial) result {
 	return t.calls(func(caller int) roundTrip { return colonyCaller(t, caller, clients[caller%len(clients)], responder) })
 }
 
-// scramble chooses a call's content type. Callers that took the types in turn would fall into step, and share
-// more bundles than real ones do.
-func scramble(caller, seq int) int {
+// pick chooses a call's content type. Callers that take the types in turn fall into step, and share more bundles
+// than independent ones do.
+func (t *trial) pick(caller, seq int) int {
+	if t.inTurn {
+		return seq
+	}
 	x := (uint64(caller)<<32 | uint64(seq)) * 0x9e3779b97f4a7c15
 	return int((x ^ x>>32) * 0x9e3779b97f4a7c15 >> 33)
 }
@@ -75,7 +78,7 @@ func colonyCaller(t *trial, caller int, s, responder *colony.Service) roundTrip 
 			return answered(d.Data, p, err)
 		}
 		var m colony.Message
-		compose(&m, scramble(caller, seq), p)
+		compose(&m, t.pick(caller, seq), p)
 		r, err := s.Call(context.Background(), m)
 		return answered(r.Payload, p, err)
 	}
@@ -133,7 +136,7 @@ func microCaller(t *trial, caller int, nc *nats.Conn) roundTrip {
 		}
 	}
 	request := func(seq int, p []byte) ([]byte, error) {
-		to := subjects[scramble(caller, seq)%len(subjects)]
+		to := subjects[t.pick(caller, seq)%len(subjects)]
 		r, err := nc.RequestMsgWithContext(context.Background(), &nats.Msg{Subject: to, Header: h, Data: p})
 		if err != nil {
 			return nil, err

@@ -27,6 +27,7 @@ func jetStreamConsume(t *trial, l *ledger) {
 
 	c, err := js.CreateConsumer(t.ctx, subject, jetstream.ConsumerConfig{
 		Durable: server, AckPolicy: jetstream.AckAllPolicy, MaxAckPending: -1, MemoryStorage: true,
+		Replicas: 1, // faster than three, though the loss of its server then loses its position
 	})
 	t.check(err)
 	publishTo := t.NATS

@@ -36,6 +36,7 @@ type variation struct {
 	servers  int           // replicas that answer calls
 	handling time.Duration // how long a call's handler takes
 	types    int           // content types; events use them in turn, and calls in no order
+	inTurn   bool          // calls use the content types in turn too
 	tls      bool          // between the services and nsqd
 	direct   bool          // addressed to one instance
 	headers  bool

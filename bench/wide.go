@@ -20,6 +20,8 @@ var wide = []row{
 	variedEvents("wide/3-nsqd-1-copy", "three nsqd, Copies = 1", variation{nodes: 3, copies: 1}),
 	variedCall("wide/100-types-call", "100 content types", variation{types: 100}),
 	variedEvents("wide/100-types-events", "100 content types", variation{types: 100}),
+	versusMicro("wide/many-in-turn", "Call, 8 to 8 instances, 20 types in turn, 256 callers",
+		work{callers: 256, variation: variation{clients: 8, servers: 8, types: 20, inTurn: true}}),
 	versusMicro("wide/1KiB-call", "Call, 1 KiB, 256 callers", work{callers: 256, size: KiB}),
 	versusJetStream("wide/1KiB-events", "Events, 1 KiB", work{size: KiB}),
 	versusMicro("wide/512KiB-call", "Call, 512 KiB, 16 callers", work{callers: 16, size: 512 * KiB}),

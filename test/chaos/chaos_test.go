@@ -118,27 +118,28 @@ func (v vitals) within(before vitals, m mode) bool {
 	return v.goroutines <= before.goroutines+2*servers && v.descriptors <= before.descriptors+servers && v.heap <= before.heap+buffers
 }
 
-// storm runs the faults while events are released evenly. It ends early if the test
-// has failed by the end of the faults.
+// storm runs the faults while events are released evenly. Losses may outlast the
+// run's length and need events to the end, so they may get up to twice as many. The
+// storm ends early if the test has failed by the end of the faults.
 func (w *world) storm(faults func()) {
-	began := time.Now()
-	ctx, cancel := context.WithTimeout(w.t.Context(), *length)
+	l, began, most := w.ledger, time.Now(), *events
+	if l.mode == lossy {
+		most = min(2*most, maxEvents-warmUp)
+	}
+	release := func() {
+		l.release.Store(warmUp + min(int64(float64(*events)*time.Since(began).Seconds()/length.Seconds()), most))
+	}
+	ctx, cancel := context.WithCancel(w.t.Context())
 	var releasing sync.WaitGroup
+	defer release()
 	defer releasing.Wait()
 	defer cancel()
-	w.ledger.busy.Store(true)
-	w.ledger.sparse.Store(w.ledger.mode == lossy)
-	defer w.ledger.sparse.Store(false)
-	releasing.Go(func() {
-		every(ctx, 5*time.Millisecond, func() {
-			w.ledger.release.Store(warmUp + int64(float64(*events)*min(time.Since(began).Seconds()/length.Seconds(), 1)))
-		})
-		if !w.t.Failed() {
-			w.ledger.release.Store(warmUp + *events)
-		}
-	})
+	l.busy.Store(true)
+	l.sparse.Store(l.mode == lossy)
+	defer l.sparse.Store(false)
+	releasing.Go(func() { every(ctx, 5*time.Millisecond, release) })
 	if faults(); !w.t.Failed() {
-		<-ctx.Done()
+		time.Sleep(*length - time.Since(began))
 	}
 }
 

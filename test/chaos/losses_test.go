@@ -39,7 +39,8 @@ type loss struct {
 // and returns how many losses there were of each kind.
 func (w *world) loseNodes(seed uint64, length time.Duration) map[string]int {
 	random, counts := rand.New(rand.NewPCG(seed, 0)), map[string]int{}
-	for i, began := 0, time.Now(); i < 2 || time.Since(began) < length-w.ledger.mode.waits().Gone; i++ {
+	end := time.Now().Add(length)
+	for i := 0; ; i++ {
 		l := loss{
 			shipping: []condition{down, crashed, up}[i%3], node: -1, replica: random.IntN(len(replicasOf(shipping))),
 			backlog: between(random, time.Second, 2*time.Second), absence: between(random, 0, time.Second),
@@ -51,15 +52,15 @@ func (w *world) loseNodes(seed uint64, length time.Duration) map[string]int {
 			l.node = random.IntN(nodes)
 		}
 		counts["lose nsqd, shipping "+string(l.shipping)]++
-		if !w.lose(l) {
-			break
+		w.lose(l)
+		if i > 0 && time.Until(end) < 2*firstScan || !w.awaitSafety() {
+			return counts
 		}
 	}
-	return counts
 }
 
-// lose reports whether the colony has recovered from the loss.
-func (w *world) lose(l loss) bool {
+// lose returns once the nsqd and all replicas have been started again.
+func (w *world) lose(l loss) {
 	var stopped []int
 	w.ledger.services[billing].behind.Store(true)
 	w.ledger.services[shipping].behind.Store(l.shipping == crashed)
@@ -89,7 +90,6 @@ func (w *world) lose(l loss) bool {
 	time.Sleep(l.absence)
 	node.Start()
 	out.to = time.Now()
-	exposed := w.ledger.release.Load()
 
 	for _, i := range stopped {
 		w.start(i)
@@ -97,13 +97,23 @@ func (w *world) lose(l loss) bool {
 	for i := range services {
 		w.ledger.services[i].behind.Store(false)
 	}
-	return w.awaitSafety(exposed, out.to)
 }
 
-// awaitSafety waits until another loss would be the first for every event. Copies are
-// not rebuilt, so the events below a number, and the multicast and direct events from
-// before a time, must have met their fate. Every instance must use all nsqd again.
-func (w *world) awaitSafety(events int64, before time.Time) bool {
+// A copy is dropped if its original is due and its queue has looked empty for a while.
+// The real wait for that outlasts nsqd's late timers, and the shortened one does not.
+// nsqd releases no deferred message of a new channel for up to firstScan. After that
+// it looks at 20 channels in each 100 ms, unless it has scanAll.
+const (
+	firstScan = 5500 * time.Millisecond
+	scanAll   = "--queue-scan-selection-count=1000"
+)
+
+// awaitSafety waits until every event has two copies again, and reports whether that
+// came to pass. Copies are not rebuilt, so the events from before the new nsqd's first
+// scan must have met their fate. Every replica must use all nsqd again.
+func (w *world) awaitSafety() bool {
+	time.Sleep(firstScan)
+	events, before := w.ledger.release.Load(), time.Now()
 	return w.eventually("the loss made good", func(t *assert.CollectT) {
 		assert.GreaterOrEqual(t, w.ledger.accepted.Load(), events, "accepted events")
 		for i, name := range services {

@@ -36,7 +36,11 @@ type world struct {
 }
 
 func newWorld(t *testing.T, m mode) *world {
-	w := &world{t: t, cluster: testbed.NewCluster(t, nodes), path: filepath.Join(t.TempDir(), "ledger")}
+	var flags []string
+	if m == lossy {
+		flags = append(flags, scanAll)
+	}
+	w := &world{t: t, cluster: testbed.NewCluster(t, nodes, flags...), path: filepath.Join(t.TempDir(), "ledger")}
 	l, unmap, err := openLedger(w.path)
 	require.NoError(t, err)
 	t.Cleanup(func() { assert.NoError(t, unmap()) })
