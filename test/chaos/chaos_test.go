@@ -30,7 +30,7 @@ var (
 const warmUp = 11_000
 
 func TestMain(m *testing.M) {
-	// The three runs overlap even on two cores, unless -parallel is given.
+	// A run that waits for its turn must not keep another from starting.
 	must(flag.Set("test.parallel", strconv.Itoa(max(3, runtime.GOMAXPROCS(0)))))
 	testbed.Main(m, map[string]func([]string){"instance": runInstance})
 }
@@ -41,8 +41,16 @@ func TestChaosWithGentleFaultsRepeatsNothingAndFailsNoCall(t *testing.T) { runCh
 
 func TestChaosWithWipedNodesLosesNothing(t *testing.T) { runChaos(t, lossy) }
 
+// turn makes the two shorter runs follow each other, beside the harsh one. Three at
+// once would overload two cores.
+var turn sync.Mutex
+
 func runChaos(t *testing.T, m mode) {
 	t.Parallel()
+	if m != harsh {
+		turn.Lock()
+		t.Cleanup(turn.Unlock)
+	}
 	require.True(t, *length >= time.Second && *length <= 6*time.Hour, "-chaos.for must be from 1s to 6h")
 	require.True(t, *events > 0 && *events <= maxEvents-warmUp, "-chaos.events must be from 1 to %d", maxEvents-warmUp)
 	require.Positive(t, *recovery, "-chaos.settle")
@@ -120,7 +128,7 @@ func (v vitals) within(before vitals, m mode) bool {
 
 // storm runs the faults while events are released evenly. Losses may outlast the
 // run's length and need events to the end, so they may get up to twice as many. The
-// storm ends early if the test has failed by the end of the faults.
+// storm ends with the last loss, or with the last step if the test has failed.
 func (w *world) storm(faults func()) {
 	l, began, most := w.ledger, time.Now(), *events
 	if l.mode == lossy {
@@ -135,10 +143,8 @@ func (w *world) storm(faults func()) {
 	defer releasing.Wait()
 	defer cancel()
 	l.busy.Store(true)
-	l.sparse.Store(l.mode == lossy)
-	defer l.sparse.Store(false)
 	releasing.Go(func() { every(ctx, 5*time.Millisecond, release) })
-	if faults(); !w.t.Failed() {
+	if faults(); !w.t.Failed() && (l.mode != lossy || *calm) {
 		time.Sleep(*length - time.Since(began))
 	}
 }

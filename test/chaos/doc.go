@@ -18,8 +18,9 @@
 // holds a backlog, retries and delayed events. One service is behind, and the other
 // is in turn down, losing a replica, and up. The nsqd returns empty, either at once
 // or after it has counted as gone. Standby copies are not rebuilt, so each loss
-// waits until the events that lived through the last one have been handled. All runs
-// shorten the waits of the standby copies. These last ten minutes each:
+// waits until the events that lived through the last one have been handled. That
+// takes about ten seconds, so the default run has one loss. All runs shorten the
+// waits of the standby copies. These last ten minutes each:
 //
 //	go test ./test/chaos -run ChaosLoses -v -timeout 20m -chaos.for 10m -chaos.events 1000000 -chaos.seed 7
 //	go test ./test/chaos -run ChaosWithGentle -v -timeout 20m -chaos.for 10m -chaos.events 1000000 -chaos.seed 7

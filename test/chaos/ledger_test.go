@@ -24,7 +24,6 @@ type ledger struct {
 	copies  int          // for Config.Copies; likewise
 	stretch int64        // of the intervals between live events; likewise
 	busy    atomic.Bool  // send live events, make calls and use the cache
-	sparse  atomic.Bool  // do only a fifth of that, to leave the cores to the other runs
 	release atomic.Int64 // publish the events below this number
 
 	instances [len(cast)]instanceRecord

@@ -35,8 +35,8 @@ type loss struct {
 	absence  time.Duration // until the nsqd returns, empty
 }
 
-// loseNodes destroys one nsqd after another until the time is up, but at least two,
-// and returns how many losses there were of each kind.
+// loseNodes destroys one nsqd after another while there is time for one more, and
+// returns how many losses there were of each kind.
 func (w *world) loseNodes(seed uint64, length time.Duration) map[string]int {
 	random, counts := rand.New(rand.NewPCG(seed, 0)), map[string]int{}
 	end := time.Now().Add(length)
@@ -53,7 +53,7 @@ func (w *world) loseNodes(seed uint64, length time.Duration) map[string]int {
 		}
 		counts["lose nsqd, shipping "+string(l.shipping)]++
 		w.lose(l)
-		if i > 0 && time.Until(end) < 2*firstScan || !w.awaitSafety() {
+		if time.Until(end) < 2*firstScan || !w.awaitSafety() {
 			return counts
 		}
 	}

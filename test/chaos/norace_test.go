@@ -2,5 +2,5 @@
 
 package chaos
 
-// defaultEvents is for each of three tests that run at the same time.
+// defaultEvents is for each run; two are under way at a time.
 const defaultEvents = 200_000

@@ -121,7 +121,7 @@ func (in *instance) work(ctx context.Context, working *sync.WaitGroup) {
 	repeat := func(interval time.Duration, operation func(context.Context)) {
 		working.Go(func() {
 			every(ctx, interval, func() {
-				if in.ledger.busy.Load() && (!in.ledger.sparse.Load() || rand.IntN(5) == 0) {
+				if in.ledger.busy.Load() {
 					ctx, cancel := context.WithTimeout(ctx, in.patience())
 					defer cancel()
 					operation(ctx)
