@@ -5,8 +5,12 @@ import (
 	"net"
 )
 
-// largeBody is the size from which a body is written from where it is.
-const largeBody = 32 << 10
+const (
+	// largeBody is the size from which a body is written from where it is.
+	largeBody = 32 << 10
+	// maxIdle is the largest buffer that is kept after a burst.
+	maxIdle = 256 << 10
+)
 
 // outgoing collects commands for one write. It copies what is small, and keeps
 // a reference to what is large.
@@ -34,6 +38,9 @@ func (o *outgoing) flush(w io.Writer) (err error) {
 	} else {
 		pieces := append(o.pieces, o.small[o.cut:])
 		_, err = pieces.WriteTo(w)
+	}
+	if cap(o.small) > maxIdle {
+		o.small = nil
 	}
 	*o = outgoing{small: o.small[:0]}
 	return err

@@ -17,10 +17,15 @@ const (
 	promote         // the original may be lost
 )
 
+// lateTimer times Waits.Drained is how late nsqd's timer for a deferred original may be.
+// It looks at only a few channels at a time.
+const lateTimer = 4
+
 // A sample is what one nsqd has said of the originals' queue.
 type sample struct {
 	broker.Record
-	drained bool // nothing waits in the queue, and it is not paused
+	drained  bool // nothing waits in the queue, and it is not paused
+	deferred bool // some message waits for its time
 	// nsqd has looked at some time between these two.
 	asked, answered time.Time
 }
@@ -31,6 +36,8 @@ type history struct {
 	recent        []sample // those that were drained, and have no second one yet
 	// What was in the queue before this time has left it.
 	drainedBefore time.Time
+	// At this time the queue was drained, and had no deferred message either.
+	emptyAt time.Time
 }
 
 // A rule judges the copies of one queue. It has no lock, clock or I/O of its own.
@@ -51,6 +58,9 @@ func (r *rule) observe(node uint64, s sample) {
 	s.Damaged = s.Damaged || h.Damaged
 	if h.Record = s.Record; !s.drained {
 		return
+	}
+	if !s.deferred {
+		h.emptyAt = s.asked
 	}
 	h.recent = append(slices.DeleteFunc(h.recent, func(first sample) bool {
 		confirmed := s.asked.Sub(first.answered) >= r.Drained
@@ -73,6 +83,8 @@ func (r *rule) judge(o wire.Original, ready time.Time, gone time.Duration) verdi
 		return keep
 	case !h.Kept(o.Started, o.Marker):
 		return promote
+	case o.Delay > 0 && !ready.Before(h.emptyAt) && !ready.Add(lateTimer*r.Drained).Before(h.drainedBefore):
+		return keep
 	}
 	return drop
 }

@@ -59,9 +59,20 @@ func TestARestartWithinTheSameSecondShowsInTheMarkers(t *testing.T) {
 	for want, markers := range map[verdict][]string{drop: {"a1#ephemeral"}, promote: {"b1#ephemeral"}} {
 		r := rule{waits, map[uint64]*history{}}
 		for _, second := range []int{1, 11} {
-			r.observe(1, sample{broker.Record{Started: 100, Markers: markers}, true, at(second), at(second)})
+			r.observe(1, sample{broker.Record{Started: 100, Markers: markers}, true, false, at(second), at(second)})
 		}
 		assert.Equal(t, want, r.judge(wire.Original{Node: 1, Started: 100, Marker: 0xa1}, epoch, 0))
+	}
+}
+
+func TestADelayedCopyWaitsLongerWhileNSQDHasDeferredMessages(t *testing.T) {
+	delayed := wire.Original{Node: 1, Started: 100, Delay: time.Second}
+	for deferred, want := range map[bool]int{false: 11, true: 51} {
+		r, second := rule{waits, map[uint64]*history{}}, 0
+		for ; second < 100 && r.judge(delayed, epoch, 0) == keep; second++ {
+			r.observe(1, sample{broker.Record{Started: 100}, true, deferred, at(second + 1), at(second + 1)})
+		}
+		assert.Equal(t, want, second)
 	}
 }
 

@@ -118,7 +118,7 @@ func (s *Standby) sample(ctx context.Context, n *broker.Node, topic, channel str
 	}
 	result.answered, result.drained = time.Now(), started == result.Started && queue.Depth == 0 && !queue.Paused
 	for _, c := range queue.Channels {
-		result.drained = result.drained && c.Depth == 0 && !c.Paused
+		result.drained, result.deferred = result.drained && c.Depth == 0 && !c.Paused, c.Deferred > 0
 	}
 	return result, err
 }
