@@ -112,6 +112,9 @@ func warnings(r ops.Report) (lines []string) {
 			owner, count(letters, "dead letter"), copies)
 	}
 	for _, s := range r.Services {
+		if s.OneCopy {
+			add("%s has Config.Copies = 1, so only one copy of what it publishes is written.", s.Name)
+		}
 		for _, sub := range s.Consumes {
 			owner := s.Name + " / " + sub.ContentType
 			if sub.SingleCopy && !r.OneUsableNode {

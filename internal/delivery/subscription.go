@@ -103,7 +103,11 @@ func (sub *Subscription) start(l wait.Limit) error {
 	}
 	for _, topic := range topics {
 		if !sub.options.Broadcast && names.IsDurable(topic) {
-			sub.collectors = append(sub.collectors, e.Standby.Collect(standby.Queue{Topic: topic, Channel: feed.Channel, Promote: sub.publishCopy}))
+			q := standby.Queue{Topic: topic, Channel: feed.Channel, Promote: sub.publishCopy}
+			if !sub.deadLetters {
+				q.Handover = names.Twin(sub.privateTopic)
+			}
+			sub.collectors = append(sub.collectors, e.Standby.Collect(q))
 		}
 	}
 	close(sub.subscribed)

@@ -77,7 +77,7 @@ func New(self names.Instance, config broker.Config, copies *outbox.Copies) (*Ins
 	}
 	in := &Instance{Cluster: cluster, self: self, config: config}
 	in.Roster = roster.New(roster.Config{
-		Cluster: cluster, Space: self.Space, Token: self.Token, Name: self.Name, ID: self.ID, Logger: config.Logger,
+		Cluster: cluster, Space: self.Space, Token: self.Token, Name: self.Name, ID: self.ID, OneCopy: copies == nil, Logger: config.Logger,
 		CacheUsed: func() {
 			if cache := in.receivers.Cache; cache != nil {
 				cache.Start()

@@ -223,6 +223,21 @@ func (l *Ledger) Receive(b wire.Bundle) error {
 	return nil
 }
 
+// Export returns bundles for Receive with all that is known to be finished. It returns
+// none while another replica stays, since that one knows.
+func (l *Ledger) Export() (bodies [][]byte) {
+	if slices.ContainsFunc(l.Roster.View().Siblings(l.Self.Name, l.Self.Token), func(m *roster.Member) bool { return !m.Leaving }) {
+		return nil
+	}
+	l.lock()
+	defer l.unlock()
+	for _, lists := range l.book.pack(l.book.finished.All()) {
+		e := wire.Envelope{Payload: (&wire.Control{Verb: wire.Finished, Numbers: lists}).Record()}
+		bodies = append(bodies, wire.Bundle{Header: wire.Header{Kind: wire.Ledger, Token: l.Self.Token}, Records: [][]byte{e.Record()}}.Encode())
+	}
+	return bodies
+}
+
 // Close tells the siblings all that this replica knows to be finished. The Ledger still
 // answers them afterwards.
 func (l *Ledger) Close() {

@@ -223,6 +223,7 @@ func TestPurgeCountsWhatAStoppedNSQDMayHave(t *testing.T) {
 		t.Run(topic, func(t *testing.T) {
 			s := newSite(t, 2, 5)
 			s.await(topic, 5).Stop()
+			s.awaitUnlisted()
 			r := s.report()
 			assert.True(t, r.OneUsableNode)
 			assert.True(t, r.Services[0].Consumes[0].SingleCopy)
@@ -296,4 +297,15 @@ func TestReportNamesAnNSQDWhoseDiskFails(t *testing.T) {
 		assert.Equal(collect, want, got)
 		assert.False(collect, r.OneUsableNode)
 	}, patience, 10*time.Millisecond)
+}
+
+func TestTheReportNamesAServiceThatWritesOneCopy(t *testing.T) {
+	s := &site{Cluster: testbed.NewCluster(t, 2), t: t}
+	for name, copies := range map[string]int{"careful": 0, "hasty": 1} {
+		service, err := colony.Open(t.Context(), colony.Config{Name: name, Lookupd: []string{s.Lookupd()}, Namespace: string(space), Copies: copies})
+		require.NoError(t, err)
+		defer service.Shutdown(t.Context()) //nolint:errcheck // it has nothing to drain
+	}
+	services := s.report().Services
+	assert.Equal(t, []bool{false, true}, []bool{services[0].OneCopy, services[1].OneCopy})
 }

@@ -26,6 +26,8 @@ type Service struct {
 	Instances []string        `json:"instances"`
 	Announces []string        `json:"announces"`
 	Consumes  []*Subscription `json:"consumes"`
+	// OneCopy is set if some instance has turned standby copies off.
+	OneCopy bool `json:"writes_one_copy,omitempty"`
 }
 
 // A Subscription sums up one service's replicas and queues for one content type.
@@ -70,7 +72,7 @@ func (s *Survey) Report() Report {
 	}
 	for _, m := range s.Members {
 		svc := service(m.Name)
-		svc.Instances = append(svc.Instances, m.ID)
+		svc.Instances, svc.OneCopy = append(svc.Instances, m.ID), svc.OneCopy || m.OneCopy
 		for _, contentType := range m.Announces {
 			svc.Announces = addSorted(svc.Announces, contentType)
 		}

@@ -48,6 +48,7 @@ type Config struct {
 	Space    names.Space
 	Token    uint64
 	Name, ID string
+	OneCopy  bool // as in wire.Profile
 	Logger   *slog.Logger
 	// CacheUsed is called when another replica says that it holds the cache.
 	// It must not block.
@@ -98,7 +99,7 @@ func New(config Config) *Roster {
 	r.ctx, r.stop = context.WithCancel(context.Background())
 	r.synced.Store(new([]*attachment))
 	r.lastPoll.Store(new(time.Now()))
-	r.table.updateProfile(&r.header, wire.Profile{Born: time.Now().UnixNano(), Format: wire.Version, Version: 1}, time.Now())
+	r.table.updateProfile(&r.header, wire.Profile{Born: time.Now().UnixNano(), Format: wire.Version, Version: 1, OneCopy: config.OneCopy}, time.Now())
 	r.sub = config.Cluster.Subscribe(broker.Feed{
 		Topic: r.topic, Channel: names.Own(config.Name, config.Token),
 		Ready: maxInFlight, Heartbeat: heartbeat, Essential: true,

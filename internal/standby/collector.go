@@ -36,6 +36,8 @@ const (
 // A Queue is a service's channel on a durable topic.
 type Queue struct {
 	Topic, Channel string
+	// Handover, if not empty, is a twin that only this service reads.
+	Handover string
 	// Promote publishes a bundle for the service, and tells the listener the result.
 	Promote func(wire.Bundle, outbox.Listener)
 }
@@ -74,7 +76,7 @@ func (h *held) ready() int {
 func (s *Standby) Collect(q Queue) *Collector {
 	c := &Collector{
 		Standby: s, queue: q, arrived: wait.NewWakeup(),
-		rule: rule{s.Waits, map[uint64]*history{}}, links: map[*broker.Link]*held{},
+		rule: newRule(s.Waits), links: map[*broker.Link]*held{},
 	}
 	var ctx context.Context
 	ctx, c.stop = context.WithCancel(s.ctx)
@@ -140,7 +142,10 @@ func (c *Collector) receive(link *broker.Link, m *nsq.Message) {
 	case err != nil:
 		c.Logger.Warn("colony: dropped a standby copy that cannot be read", "topic", c.queue.Topic, "error", err)
 		m.Finish()
-	case len(b.Records) == 0 || b.Checkpoint != 0 || c.Ledger.IsFinished(b.Numbers):
+	case b.Kind == wire.Ledger:
+		_ = c.Ledger.Receive(b) // damage loses only knowledge, which may repeat an event
+		m.Finish()
+	case len(b.Records) == 0 || c.Ledger.IsFinished(b.Numbers):
 		link.Recycle(m)
 		c.disposed.Add(1)
 	case early > earlyBy && link.Node.MaxDelay() > earlyBy: // nsqd forgets a delay when it restarts
@@ -216,16 +221,15 @@ func (c *Collector) sweep() (left bool) {
 	return left
 }
 
-// poll samples the nodes of the copies that stay, until ctx ends.
+// poll samples the nodes while some copy stays, until ctx ends.
 func (c *Collector) poll(ctx context.Context) {
 	for wait.Sleep(ctx, c.Waits.poll(), nil) {
-		wanted := map[uint64]bool{}
-		for _, k := range c.list() {
-			wanted[k.original.Node] = wanted[k.original.Node] || time.Since(k.arrived) > c.Waits.poll()/2
+		if !slices.ContainsFunc(c.list(), func(k *copied) bool { return time.Since(k.arrived) > c.Waits.poll()/2 }) {
+			continue
 		}
 		var asking sync.WaitGroup
 		for _, n := range c.Cluster.Nodes() {
-			if node := n.Run().Node; wanted[node] {
+			if node := n.Run().Node; node != 0 {
 				asking.Go(func() {
 					if s, err := c.sample(ctx, n, c.queue.Topic, c.queue.Channel); err == nil {
 						c.mu.Lock()
@@ -263,8 +267,29 @@ func (c *Collector) Close(ctx context.Context) {
 	l := wait.On(ctx)
 	feed.Drain(l)
 	c.sweep()
-	for _, k := range c.list() {
+	left := c.list()
+	for _, k := range left {
 		c.Ledger.Withdraw(k)
 	}
+	if len(left) > 0 && c.queue.Handover != "" {
+		c.handOver(l)
+	}
 	feed.Close(l)
+}
+
+// handOver leaves what is finished in NSQ, if no other replica knows it. Copies of
+// finished events may wait behind those that this collector has had to keep.
+func (c *Collector) handOver(l wait.Limit) {
+	var messages []broker.Message
+	for _, body := range c.Ledger.Export() {
+		messages = append(messages, broker.Message{Body: wire.Original{}.Append(body)})
+	}
+	for _, n := range c.Cluster.Nodes() {
+		if n.Connected() && !n.Stalled(time.Now()) {
+			// A failure may repeat some events, if their nsqd restarts too.
+			if _, err := n.Publish(l, c.queue.Handover, messages...); err == nil {
+				return
+			}
+		}
+	}
 }

@@ -44,7 +44,7 @@ func (k *copied) advance(now time.Time) {
 	}
 	gone := c.gone(k.original.Node)
 	c.mu.Lock()
-	k.verdict = c.rule.judge(k.original, k.ready, gone)
+	k.verdict = c.rule.judge(k.original, k.ready, gone, now)
 	c.mu.Unlock()
 	if k.verdict == keep {
 		k.busy.Store(false)
@@ -71,7 +71,7 @@ func (k *copied) Won(unfinished numbers.Set) {
 		k.finish()
 	default:
 		b, _, _ := wire.DecodeCopy(k.message.Body) // it has been decoded before
-		b.Numbers, b.Doubtful = k.numbers, true
+		b.Numbers, b.Doubtful, b.Checkpoint = k.numbers, true, 0
 		b.Narrow(unfinished)
 		c.queue.Promote(b, k)
 	}

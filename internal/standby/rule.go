@@ -24,7 +24,8 @@ const lateTimer = 4
 // A sample is what one nsqd has said of the originals' queue.
 type sample struct {
 	broker.Record
-	drained  bool // nothing waits in the queue, and it is not paused
+	drained  bool // nothing waits in the queue
+	paused   bool
 	deferred bool // some message waits for its time
 	// nsqd has looked at some time between these two.
 	asked, answered time.Time
@@ -44,11 +45,18 @@ type history struct {
 type rule struct {
 	Waits
 	nodes map[uint64]*history
+	// These are when any node has last answered, and last said that the queue is paused.
+	sampled, paused time.Time
 }
+
+func newRule(w Waits) rule { return rule{Waits: w, nodes: map[uint64]*history{}} }
 
 // observe takes a sample. One alone proves nothing, since nsqd shows no depth for a
 // message that is on its way to a channel, or that waits for a late timer.
 func (r *rule) observe(node uint64, s sample) {
+	if r.sampled = s.answered; s.paused {
+		r.paused = s.answered
+	}
 	h := r.nodes[node]
 	// Markers go only with a restart, which may be too quick to change Started.
 	if h == nil || h.Started != s.Started || slices.ContainsFunc(h.Markers, func(m string) bool { return !slices.Contains(s.Markers, m) }) {
@@ -56,7 +64,7 @@ func (r *rule) observe(node uint64, s sample) {
 		r.nodes[node] = h
 	}
 	s.Damaged = s.Damaged || h.Damaged
-	if h.Record = s.Record; !s.drained {
+	if h.Record = s.Record; !s.drained || s.paused {
 		return
 	}
 	if !s.deferred {
@@ -75,14 +83,19 @@ func (r *rule) observe(node uint64, s sample) {
 // due, and gone is how long the original's node has been out of use.
 //
 // A restart alone promotes nothing, because the originals usually return from disk.
-func (r *rule) judge(o wire.Original, ready time.Time, gone time.Duration) verdict {
+func (r *rule) judge(o wire.Original, ready time.Time, gone time.Duration, now time.Time) verdict {
+	// A promotion would get round a pause, which the node that is lost may have shared.
+	lost := promote
+	if now.Sub(r.sampled) > r.Drained/2 || now.Sub(r.paused) < r.Drained {
+		lost = keep
+	}
 	switch h := r.nodes[o.Node]; {
 	case gone >= r.Gone:
-		return promote
+		return lost
 	case h == nil || !ready.Before(h.drainedBefore):
 		return keep
 	case !h.Kept(o.Started, o.Marker):
-		return promote
+		return lost
 	case o.Delay > 0 && !ready.Before(h.emptyAt) && !ready.Add(lateTimer*r.Drained).Before(h.drainedBefore):
 		return keep
 	}

@@ -23,6 +23,8 @@ func at(second int) time.Time { return epoch.Add(time.Duration(second) * time.Se
 func TestTheVerdictOnACopy(t *testing.T) {
 	drained, waiting := sample{Record: broker.Record{Started: 100}, drained: true}, sample{Record: broker.Record{Started: 100}}
 	restarted, damaged := sample{Record: broker.Record{Started: 200}, drained: true}, sample{Record: broker.Record{Started: 100, Damaged: true}, drained: true}
+	paused := drained
+	paused.paused = true
 	type timed struct {
 		second int
 		sample
@@ -32,45 +34,48 @@ func TestTheVerdictOnACopy(t *testing.T) {
 		gone    time.Duration
 		want    verdict
 	}{
-		"nothing is known":           {want: keep},
-		"drained twice":              {samples: []timed{{1, drained}, {11, drained}}, want: drop},
-		"a backlog in between":       {samples: []timed{{1, drained}, {5, waiting}, {11, drained}}, want: drop},
-		"drained too briefly":        {samples: []timed{{1, drained}, {10, drained}}, want: keep},
-		"drained before it was due":  {samples: []timed{{-1, drained}, {11, drained}}, want: keep},
-		"a backlog":                  {samples: []timed{{1, waiting}, {11, waiting}}, want: keep},
-		"restarted with a backlog":   {samples: []timed{{1, sample{Record: broker.Record{Started: 200}}}, {11, sample{Record: broker.Record{Started: 200}}}}, want: keep},
-		"restarted between samples":  {samples: []timed{{1, drained}, {11, restarted}}, want: keep},
-		"restarted and drained":      {samples: []timed{{1, restarted}, {11, restarted}}, want: promote},
-		"its disk has failed before": {samples: []timed{{1, damaged}, {11, drained}}, want: promote},
-		"away for a while":           {gone: 29 * time.Second, want: keep},
-		"gone":                       {gone: 30 * time.Second, want: promote},
+		"nothing is known":                     {want: keep},
+		"drained twice":                        {samples: []timed{{1, drained}, {11, drained}}, want: drop},
+		"a backlog in between":                 {samples: []timed{{1, drained}, {5, waiting}, {11, drained}}, want: drop},
+		"drained too briefly":                  {samples: []timed{{1, drained}, {10, drained}}, want: keep},
+		"drained before it was due":            {samples: []timed{{-1, drained}, {11, drained}}, want: keep},
+		"a backlog":                            {samples: []timed{{1, waiting}, {11, waiting}}, want: keep},
+		"restarted with a backlog":             {samples: []timed{{1, sample{Record: broker.Record{Started: 200}}}, {11, sample{Record: broker.Record{Started: 200}}}}, want: keep},
+		"restarted between samples":            {samples: []timed{{1, drained}, {11, restarted}}, want: keep},
+		"restarted and drained":                {samples: []timed{{1, restarted}, {11, restarted}}, want: promote},
+		"its disk has failed before":           {samples: []timed{{1, damaged}, {11, drained}}, want: promote},
+		"away for a while":                     {samples: []timed{{10, waiting}}, gone: 29 * time.Second, want: keep},
+		"gone":                                 {samples: []timed{{10, waiting}}, gone: 30 * time.Second, want: promote},
+		"gone, and paused elsewhere":           {samples: []timed{{10, sample{paused: true}}}, gone: 30 * time.Second, want: keep},
+		"gone, and nobody has answered lately": {samples: []timed{{1, waiting}}, gone: 30 * time.Second, want: keep},
+		"paused":                               {samples: []timed{{1, paused}, {11, paused}}, want: keep},
 	} {
-		r := rule{waits, map[uint64]*history{}}
+		r := newRule(waits)
 		for _, s := range c.samples {
 			s.asked, s.answered = at(s.second), at(s.second)
 			r.observe(original.Node, s.sample)
 			r.observe(original.Node+1, sample{Record: broker.Record{Started: 100}, drained: true, asked: s.asked, answered: s.asked})
 		}
-		assert.Equal(t, c.want, r.judge(original, epoch, c.gone), name)
+		assert.Equal(t, c.want, r.judge(original, epoch, c.gone, at(11)), name)
 	}
 }
 
 func TestARestartWithinTheSameSecondShowsInTheMarkers(t *testing.T) {
 	for want, markers := range map[verdict][]string{drop: {"a1#ephemeral"}, promote: {"b1#ephemeral"}} {
-		r := rule{waits, map[uint64]*history{}}
+		r := newRule(waits)
 		for _, second := range []int{1, 11} {
-			r.observe(1, sample{broker.Record{Started: 100, Markers: markers}, true, false, at(second), at(second)})
+			r.observe(1, sample{Record: broker.Record{Started: 100, Markers: markers}, drained: true, asked: at(second), answered: at(second)})
 		}
-		assert.Equal(t, want, r.judge(wire.Original{Node: 1, Started: 100, Marker: 0xa1}, epoch, 0))
+		assert.Equal(t, want, r.judge(wire.Original{Node: 1, Started: 100, Marker: 0xa1}, epoch, 0, at(11)))
 	}
 }
 
 func TestADelayedCopyWaitsLongerWhileNSQDHasDeferredMessages(t *testing.T) {
 	delayed := wire.Original{Node: 1, Started: 100, Delay: time.Second}
 	for deferred, want := range map[bool]int{false: 11, true: 51} {
-		r, second := rule{waits, map[uint64]*history{}}, 0
-		for ; second < 100 && r.judge(delayed, epoch, 0) == keep; second++ {
-			r.observe(1, sample{broker.Record{Started: 100}, true, deferred, at(second + 1), at(second + 1)})
+		r, second := newRule(waits), 0
+		for ; second < 100 && r.judge(delayed, epoch, 0, at(second)) == keep; second++ {
+			r.observe(1, sample{Record: broker.Record{Started: 100}, drained: true, deferred: deferred, asked: at(second + 1), answered: at(second + 1)})
 		}
 		assert.Equal(t, want, second)
 	}
@@ -86,7 +91,7 @@ func TestNoCopyGoesWhileItsOriginalWaitsAndNoLostOriginalStaysLost(t *testing.T)
 		verdict         verdict
 	}
 	for seed := range uint64(2000) {
-		random, r, started := rand.New(rand.NewPCG(seed, 0)), rule{waits, map[uint64]*history{}}, int64(1)
+		random, r, started := rand.New(rand.NewPCG(seed, 0)), newRule(waits), int64(1)
 		var events []*event
 		for second := range 150 {
 			busy := second < 100
@@ -109,7 +114,7 @@ func TestNoCopyGoesWhileItsOriginalWaitsAndNoLostOriginalStaysLost(t *testing.T)
 			r.observe(1, s)
 			for _, e := range events {
 				if e.verdict == keep {
-					e.verdict = r.judge(e.Original, at(e.written), 0)
+					e.verdict = r.judge(e.Original, at(e.written), 0, at(second))
 					require.True(t, e.verdict == keep || e.delivered || e.lost, "seed %d: judged while it waits", seed)
 				}
 			}

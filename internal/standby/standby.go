@@ -12,6 +12,7 @@ package standby
 import (
 	"context"
 	"log/slog"
+	"slices"
 	"sync"
 	"time"
 
@@ -19,6 +20,7 @@ import (
 	"github.com/colonymq/colony/internal/ledger"
 	"github.com/colonymq/colony/internal/numbers"
 	"github.com/colonymq/colony/internal/wait"
+	"github.com/colonymq/colony/internal/wire"
 )
 
 // Waits are the times that a Collector allows before it concludes anything.
@@ -51,6 +53,8 @@ type Ledger interface {
 	Claim(ledger.Claimant, numbers.List)
 	Withdraw(ledger.Claimant) (unfinished numbers.Set, ok bool)
 	Release(numbers.List)
+	Export() [][]byte
+	Receive(wire.Bundle) error
 }
 
 // Config describes the instance that a Standby belongs to.
@@ -89,21 +93,28 @@ func (s *Standby) Close() {
 
 func (s *Standby) watchNodes() {
 	for ok := true; ok; ok = wait.Sleep(s.ctx, s.Waits.poll(), nil) {
-		var usable []uint64
-		now := time.Now()
-		for _, n := range s.Cluster.Nodes() {
-			if run := n.Run(); run.Node != 0 && n.Attachment() != 0 && n.Unhealthy() == nil {
-				usable = append(usable, run.Node)
-			}
-		}
+		usable, now := s.usable(), time.Now()
 		s.mu.Lock()
 		s.absences.observe(usable, now, s.Waits.Drained)
 		s.mu.Unlock()
 	}
 }
 
+// usable returns the nodes that this instance can use now.
+func (s *Standby) usable() (nodes []uint64) {
+	for _, n := range s.Cluster.Nodes() {
+		if run := n.Run(); run.Node != 0 && n.Attachment() != 0 && n.Unhealthy() == nil {
+			nodes = append(nodes, run.Node)
+		}
+	}
+	return nodes
+}
+
 // gone returns for how long a node has been out of use.
 func (s *Standby) gone(node uint64) time.Duration {
+	if slices.Contains(s.usable(), node) { // it may have joined since the last observation
+		return 0
+	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	return s.absences.of(node)
@@ -116,9 +127,10 @@ func (s *Standby) sample(ctx context.Context, n *broker.Node, topic, channel str
 	if err == nil {
 		result.Record, err = n.Record(ctx)
 	}
-	result.answered, result.drained = time.Now(), started == result.Started && queue.Depth == 0 && !queue.Paused
+	result.answered, result.drained = time.Now(), started == result.Started && queue.Depth == 0
 	for _, c := range queue.Channels {
-		result.drained, result.deferred = result.drained && c.Depth == 0 && !c.Paused, c.Deferred > 0
+		result.drained, result.deferred, result.paused = result.drained && c.Depth == 0, c.Deferred > 0, c.Paused
 	}
+	result.paused = result.paused || queue.Paused
 	return result, err
 }

@@ -11,6 +11,7 @@ type Profile struct {
 	Subs      []Sub
 	Announces []string
 	Cache     bool // holds a copy of its service's cache
+	OneCopy   bool // writes no standby copies
 	Leaving   bool // takes no new work
 	Gone      bool // has finished leaving
 }
@@ -44,6 +45,7 @@ const (
 	noteAsk
 	noteReady
 	noteAlarm
+	noteOneCopy
 )
 
 const (
@@ -62,7 +64,7 @@ const (
 func (n *Note) Append(b []byte) []byte {
 	b, start := beginRecord(b)
 	b = binary.AppendUvarint(b, bit(n.Cache, noteCache)|bit(n.Leaving, noteLeaving)|bit(n.Gone, noteGone)|
-		bit(n.Ask, noteAsk)|bit(n.Ready, noteReady)|bit(n.Alarm, noteAlarm))
+		bit(n.Ask, noteAsk)|bit(n.Ready, noteReady)|bit(n.Alarm, noteAlarm)|bit(n.OneCopy, noteOneCopy))
 	b = appendNanos(appendNanos(b, n.Born), n.Clock)
 	b = binary.AppendUvarint(binary.AppendUvarint(binary.AppendUvarint(b, n.Version), n.Seq), n.Answers)
 	b = appendInt(b, len(n.Subs))
@@ -94,6 +96,7 @@ func (n *Note) Decode(record []byte) error {
 	r := reader{rest: record}
 	flags := r.uvarint()
 	*n = Note{Ask: flags&noteAsk != 0, Ready: flags&noteReady != 0, Alarm: flags&noteAlarm != 0}
+	n.OneCopy = flags&noteOneCopy != 0
 	n.Cache, n.Leaving, n.Gone = flags&noteCache != 0, flags&noteLeaving != 0, flags&noteGone != 0
 	n.Born, n.Clock = r.nanos(), r.nanos()
 	n.Version, n.Seq, n.Answers = r.uvarint(), r.uvarint(), r.uvarint()

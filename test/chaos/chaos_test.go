@@ -5,8 +5,6 @@ package chaos
 import (
 	"context"
 	"flag"
-	"runtime"
-	"strconv"
 	"sync"
 	"testing"
 	"time"
@@ -30,8 +28,6 @@ var (
 const warmUp = 11_000
 
 func TestMain(m *testing.M) {
-	// A run that waits for its turn must not keep another from starting.
-	must(flag.Set("test.parallel", strconv.Itoa(max(3, runtime.GOMAXPROCS(0)))))
 	testbed.Main(m, map[string]func([]string){"instance": runInstance})
 }
 
@@ -41,15 +37,10 @@ func TestChaosWithGentleFaultsRepeatsNothingAndFailsNoCall(t *testing.T) { runCh
 
 func TestChaosWithWipedNodesLosesNothing(t *testing.T) { runChaos(t, lossy) }
 
-// turn makes the two shorter runs follow each other, beside the harsh one. Three at
-// once would overload two cores.
-var turn sync.Mutex
-
+// The runs are not parallel, because two at once overload a small machine.
 func runChaos(t *testing.T, m mode) {
-	t.Parallel()
-	if m != harsh {
-		turn.Lock()
-		t.Cleanup(turn.Unlock)
+	if testing.Short() && m != harsh {
+		t.Skip("-short has one run only")
 	}
 	require.True(t, *length >= time.Second && *length <= 6*time.Hour, "-chaos.for must be from 1s to 6h")
 	require.True(t, *events > 0 && *events <= maxEvents-warmUp, "-chaos.events must be from 1 to %d", maxEvents-warmUp)

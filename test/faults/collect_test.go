@@ -70,11 +70,7 @@ func TestARollingRestartOfAllNodesWithABacklogRepeatsNothing(t *testing.T) {
 	runs := app.tally("job", stalled, colony.Concurrency(4))
 	w.backlog(total)
 
-	for _, node := range w.Nodes() {
-		recovered := len(app.log.lines("nsqd has recovered"))
-		node.Restart()
-		eventually(t, func(t *assert.CollectT) { assert.Greater(t, len(app.log.lines("nsqd has recovered")), recovered) })
-	}
+	w.restartInTurn(app)
 	resume()
 	runs.await(total)
 	w.awaitDrained("app")
@@ -146,23 +142,12 @@ func TestTheCopiesOfAPausedChannelAreKept(t *testing.T) {
 	time.Sleep(3 * w.waits.Drained)
 
 	w.Node(0).Kill()
-	w.Node(0).Start()
+	time.Sleep(w.waits.Gone + 2*w.waits.Drained)
+	missing, _ := runs.below(total)
+	assert.Equal(t, total, missing, "jobs that have not run during the pause")
+
 	w.operate("unpause", "job", "app")
 	runs.await(total)
-}
-
-func TestTheCopyOfARunningEventIsKeptUntilItHasRun(t *testing.T) {
-	t.Parallel()
-	w := newWorld(t, 2)
-	victim := w.spawn(worker{name: "app"})
-	w.senderVia(w.Node(0)).publish(event("job", "hang"))
-	victim.WaitLine("start hang")
-	time.Sleep(3 * w.waits.Drained)
-
-	victim.Kill()
-	w.Node(0).Kill()
-	runs := w.open("app").handle("job", nil)
-	eventually(t, func(t *assert.CollectT) { assert.NotEmpty(t, runs.attempts()["hang"]) })
 }
 
 func TestADelayThatNSQDIgnoresCostsFewPublishes(t *testing.T) {
@@ -179,4 +164,56 @@ func TestADelayThatNSQDIgnoresCostsFewPublishes(t *testing.T) {
 
 	assert.False(t, receive(t, ran).Before(m.NotBefore))
 	assert.LessOrEqual(t, w.channel(t, "app").Messages, 3)
+}
+
+func TestARollingRestartAndThenARedeployRepeatNothing(t *testing.T) {
+	t.Parallel()
+	const total, size = 240, 100 << 10 // more than the collectors hold
+	w, runs := newWorld(t, 3), newTally(t)
+	stalled, resume := gated(t, taking(5*time.Millisecond))
+	app := w.open("app")
+	require.NoError(t, app.Handle("job", runs.count(stalled), colony.Concurrency(1)))
+	for part := range 4 {
+		sender := w.open("sender")
+		for i := range total / 4 {
+			sender.publish(padded("job", 4*i+part, size))
+		}
+	}
+	w.restartInTurn(app)
+
+	resume()
+	eventually(t, func(t *assert.CollectT) {
+		missing, _ := runs.below(total)
+		assert.Less(t, missing, total/2)
+	})
+	app.stop()
+	require.NoError(t, w.open("app").Handle("job", runs.count(nil)))
+	runs.await(total)
+	w.awaitDrained("app")
+	runs.assertOnce(total)
+}
+
+// restartInTurn restarts each node cleanly, and waits until an instance uses it again.
+func (w *world) restartInTurn(s *instance) {
+	w.t.Helper()
+	for _, node := range w.Nodes() {
+		recovered := len(s.log.lines("nsqd has recovered"))
+		node.Restart()
+		eventually(w.t, func(t *assert.CollectT) { assert.Greater(t, len(s.log.lines("nsqd has recovered")), recovered) })
+	}
+}
+
+func TestAnEventThatOutlastsItsBundleSurvivesTheLossOfAnyNodeWithItsReplica(t *testing.T) {
+	each(t, map[string]int{"the first": 0, "the second": 1}, func(t *testing.T, lost int) {
+		w := newWorld(t, 2)
+		victim := w.spawn(worker{name: "app"})
+		w.senderVia(w.Node(0)).publish(event("job", "a"), event("job", "hang"), event("job", "b"))
+		victim.WaitLine("start hang")
+		time.Sleep(3 * w.waits.Drained) // the checkpoint has taken the bundle's place
+
+		victim.Kill()
+		w.Node(lost).Kill()
+		runs := w.open("app").handle("job", nil)
+		eventually(t, func(t *assert.CollectT) { assert.NotEmpty(t, runs.attempts()["hang"]) })
+	})
 }

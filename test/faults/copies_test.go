@@ -108,9 +108,11 @@ func (s *shop) awaitLetters() {
 func TestNothingIsLostWithAnyOneNode(t *testing.T) {
 	type fault struct{ service, node string }
 	cases := map[string]fault{}
-	for _, service := range []string{"up", "down", "behind"} {
-		for _, node := range []string{"returns whole", "returns empty", "never returns"} {
-			cases["the service is "+service+" and the node "+node] = fault{service, node}
+	for i, service := range []string{"up", "down", "behind"} {
+		for j, node := range []string{"returns whole", "returns empty", "never returns"} {
+			if i == j || !testing.Short() {
+				cases["the service is "+service+" and the node "+node] = fault{service, node}
+			}
 		}
 	}
 	each(t, cases, func(t *testing.T, f fault) {
@@ -228,9 +230,8 @@ func TestAServiceWithoutPermissionForCopiesWorksAndSaysSo(t *testing.T) {
 	t.Parallel()
 	w := guardedWorld(t, leastPrivilege())
 	w.AddNode()
-	as := func(secret string) setting { return func(c *colony.Config) { c.AuthSecret = secret } }
 	counts := new(counters)
-	shop, admin := w.open("shop", as("shop"), counted(counts)), w.open("admin", as(secret))
+	shop, admin := w.open("shop", withSecret("shop"), counted(counts)), w.open("admin", withSecret(secret))
 	orders, mail := shop.tally("order", nil), admin.tally("mail", nil)
 
 	admin.publishSingly(numbered("order", 20)...)
@@ -241,6 +242,21 @@ func TestAServiceWithoutPermissionForCopiesWorksAndSaysSo(t *testing.T) {
 	assert.Equal(t, 20, counts.of(colony.SingleCopy))
 	assert.Contains(t, strings.Join(shop.log.lines("without a standby copy"), ""), "E_UNAUTHORIZED")
 	assert.NotEmpty(t, shop.log.lines("cannot read standby copies"))
+}
+
+func TestTheDocumentedPermissionsAreEnoughForCopies(t *testing.T) {
+	t.Parallel()
+	const standby = `\.standby\.colony-[0-9a-f]{16}$`
+	grants := leastPrivilege()
+	grants["read copies"] = maySubscribe(`^order(\.shop\.private)?`+standby, `^shop$`)
+	grants["write copies of retries and dead letters"] = mayPublish(`^order\.shop\.(private|dead)` + standby)
+	grants["write copies of mail"] = mayPublish(`^mail` + standby)
+	w, logs := guardedWorld(t, grants), new(logbook)
+	w.AddNode()
+
+	require.NoError(t, runShop(within(t, patience), w, w.open("admin", withSecret(secret)), logs))
+	assert.Empty(t, logs.lines("standby"))
+	assert.Positive(t, count(t, w.Node(0), names.MayBeTwin)+count(t, w.Node(1), names.MayBeTwin))
 }
 
 func TestCopiesMustBeOneOrTwo(t *testing.T) {
