@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"iter"
 	"maps"
+	"time"
 
 	"github.com/colonymq/colony/internal/rpc"
 	"github.com/colonymq/colony/internal/wait"
@@ -14,7 +15,7 @@ import (
 
 // Call sends a request and returns the first response. The handler's context
 // carries ctx's deadline, or Config.Timeout if there is none, and a request that
-// has expired never runs.
+// has expired never runs. Cancelling ctx cancels the handler's context too.
 //
 // If no live instance handles the content type, Call fails with
 // [ErrNoResponders] before it publishes. A handler's error arrives as an
@@ -34,7 +35,10 @@ func (s *Service) Call(ctx context.Context, m Message) (response Message, err er
 	defer st.Close()
 
 	var best rpc.Response
-	if err = st.First(ctx, &best); err == nil || best.Err != nil {
+	if err = st.First(ctx, &best); errors.Is(err, context.Canceled) {
+		st.Cancel()
+	}
+	if err == nil || best.Err != nil {
 		response = s.response(&best, m.ContentType, m.MessageID)
 	}
 	switch {
@@ -55,7 +59,8 @@ func (s *Service) Call(ctx context.Context, m Message) (response Message, err er
 // A responder's failure is yielded as an [*Error], and its death as
 // [ErrResponderLost], with a Message that names it; the others go on. Any other
 // error, such as [ErrNoResponders] or that of ctx, is the last thing yielded.
-// The request is sent when the loop starts.
+// The request is sent when the loop starts, and leaving it early cancels the
+// responders that have not finished.
 func (s *Service) Gather(ctx context.Context, m Message) iter.Seq2[Message, error] {
 	return func(yield func(Message, error) bool) {
 		ctx, m := ctx, m
@@ -70,6 +75,7 @@ func (s *Service) Gather(ctx context.Context, m Message) iter.Seq2[Message, erro
 		st, err := s.call(ctx, &m, Gathering)
 		if err == nil {
 			defer st.Close()
+			defer st.Cancel() // of whoever has not finished
 		}
 		for err == nil {
 			var next rpc.Response
@@ -137,7 +143,7 @@ func (s *Service) call(ctx context.Context, m *Message, op Operation) (*rpc.Stre
 	if err != nil {
 		return nil, err
 	}
-	return s.rpc.Call(l, &req)
+	return s.rpc.Call(ctx, l, &req)
 }
 
 // request checks m and gives it its ID. It returns m as a request, once the
@@ -154,7 +160,8 @@ func (s *Service) request(ctx context.Context, m *Message, op Operation) (l wait
 	if err != nil {
 		return l, req, err
 	}
-	l, err = s.ready(ctx)
+	req.Now = time.Now()
+	l, err = s.readyAt(ctx, req.Now)
 	s.fill(&req.Envelope, m)
 	req.To, req.Answers = m.address(), m.answers
 	req.CacheKey, req.CacheTTL, m.MessageID = m.CacheKey, int64(m.CacheTTL), req.ID

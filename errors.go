@@ -42,7 +42,7 @@ const (
 // An Error is a responder's failure as its caller sees it; errors.As finds it.
 // A handler that returns one, even wrapped, chooses both fields. Any other
 // error arrives as its text with an empty Code. colony's own codes are "panic",
-// "too_large" and, from [JSON], "bad_request".
+// "too_large", "cycle" and, from [JSON], "bad_request".
 type Error struct{ Code, Text string }
 
 func (e *Error) Error() string {

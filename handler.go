@@ -77,8 +77,9 @@ func newOptions(opts []Option) (options, error) {
 // alone, for this service alone. A [Permanent] error or the last attempt makes
 // it a dead letter; see [Retry] and [DeadLetters].
 //
-// For a request, ctx has the caller's deadline; for a cached query, which others
-// may be waiting for, at least Config.Timeout. An error or panic goes to the
+// For a request, ctx has the caller's deadline, and ends if the caller cancels. For
+// a cached query, which others may be waiting for, it lasts at least Config.Timeout.
+// Pass it on to nested calls. An error or panic goes to the
 // caller, and is not retried.
 func (s *Service) Handle(contentType string, f Func, opts ...Option) error {
 	if f == nil {

@@ -46,6 +46,7 @@ const (
 	DeadLettered Counter = "dead_lettered" // messages given up
 	Dropped      Counter = "dropped"       // multicast and direct messages that did not reach their instance
 	SingleCopy   Counter = "single_copy"   // events written to one nsqd where two were called for
+	Shed         Counter = "shed"          // requests that did not start, because they could not have finished in time
 	CacheHits    Counter = "cache_hits"    // of Get, Fetch and cached queries
 	CacheMisses  Counter = "cache_misses"
 )

@@ -103,23 +103,26 @@ func start(c Config, waits standby.Waits) *Service {
 		Retried: s.counter(Retried), DeadLettered: s.counter(DeadLettered), Dropped: s.counter(Dropped),
 	})
 	s.rpc = rpc.New(rpc.Config{
-		Outbox: in.Outbox, Roster: in.Roster, Cache: s.store, Timeout: &s.timeout, FailureOf: failureOf, LookedUp: s.countLookup,
+		Space: self.Space, Broker: in.Cluster, Outbox: in.Outbox, Roster: in.Roster, Cache: s.store, Timeout: &s.timeout,
+		FailureOf: failureOf, LookedUp: s.countLookup, Shed: s.counter(Shed),
 	})
 	in.Start(instance.Receivers{
-		Replies: s.rpc.Receive, Direct: s.delivery.ReceiveDirect, Ledger: s.ledger.Receive, Cache: s.store, Dropped: s.counter(Dropped),
+		Replies: s.rpc.Receive, Direct: s.delivery.ReceiveDirect, Calls: s.delivery.ReceiveCalls, Ledger: s.ledger.Receive,
+		Cache: s.store, Dropped: s.counter(Dropped),
 	})
 	return s
 }
 
 // ready returns the limit for an operation, once the service can carry it out.
-func (s *Service) ready(ctx context.Context) (wait.Limit, error) {
+func (s *Service) ready(ctx context.Context) (wait.Limit, error) { return s.readyAt(ctx, time.Now()) }
+
+func (s *Service) readyAt(ctx context.Context, now time.Time) (wait.Limit, error) {
 	if err := cmp.Or(s.invalid, ctx.Err()); err != nil {
 		return wait.Limit{}, err
 	}
 	if s.drained.Load() {
 		return wait.Limit{}, ErrClosed
 	}
-	now := time.Now()
 	l := s.timeout.Limit(ctx, now)
 	return l, s.instance.Roster.Await(l, now)
 }

@@ -42,6 +42,7 @@ func newMeters(m metric.Meter) meters {
 			colony.Retried:      counter("colony.retries", "{message}", "Events scheduled for another attempt."),
 			colony.DeadLettered: counter("colony.dead_letters", "{message}", "Messages given up."),
 			colony.SingleCopy:   counter("colony.single_copy", "{message}", "Events written to one nsqd where two were called for."),
+			colony.Shed:         counter("colony.shed", "{message}", "Requests that did not start, because they could not have finished in time."),
 			colony.Dropped:      counter("colony.multicast.dropped", "{message}", "Multicast and direct messages that did not reach their instance."),
 			colony.CacheHits:    counter("colony.cache.hits", "{lookup}", "Lookups answered from the cache."),
 			colony.CacheMisses:  counter("colony.cache.misses", "{lookup}", "Lookups that the cache could not answer."),

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"net/url"
+	"slices"
 	"time"
 
 	"github.com/colonymq/colony/internal/names"
@@ -114,4 +115,23 @@ func (c *Cluster) unregister(ctx context.Context, topic, channel string) error {
 		}
 	}
 	return errors.Join(errs...)
+}
+
+// IsSoleReader reports whether a topic has only the given channel, and is not paused,
+// on every node that answers. It is false if none does.
+func (c *Cluster) IsSoleReader(ctx context.Context, topic, channel string) (sole bool) {
+	now := time.Now()
+	for _, n := range c.Nodes() {
+		if !n.Connected() || n.Stalled(now) {
+			continue
+		}
+		topics, err := n.stats(ctx, topic, "")
+		for _, t := range topics {
+			if t.Paused || slices.ContainsFunc(t.Channels, func(c ChannelStats) bool { return c.Name != channel || c.Paused }) {
+				return false
+			}
+		}
+		sole = sole || err == nil
+	}
+	return sole
 }

@@ -51,6 +51,8 @@ type bundle struct {
 	// in a bundle. It can only be requeued, which nsqd counts as an attempt.
 	oversize bool
 
+	// call marks calls that their caller has sent straight here. They have no link.
+	call bool
 	// tracked says that the ledger holds the numbers for this bundle.
 	tracked bool
 	claimed *wire.Bundle // if it has made a claim: all that it had then
@@ -71,7 +73,7 @@ type bundle struct {
 }
 
 // own reports whether only this instance can handle the bundle.
-func (b *bundle) own() bool { return b.link == nil || b.sub.options.Broadcast }
+func (b *bundle) own() bool { return b.link == nil && !b.call || b.sub.options.Broadcast }
 
 // numbersOf returns the numbers of some of the bundle's jobs.
 func (b *bundle) numbersOf(jobs []*Job) numbers.List {

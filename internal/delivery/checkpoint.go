@@ -49,7 +49,7 @@ func (sub *Subscription) sweepBundle(b *bundle, now time.Time) {
 		sub.engine.Ledger.Finish(b.numbersOf(b.jobsIn(finished)))
 	}
 	switch {
-	case concluded == 0 || len(unfinished) == 0 || !b.link.Alive(now):
+	case concluded == 0 || len(unfinished) == 0 || b.call || !b.link.Alive(now):
 	case !p.seen:
 		p.seen = true
 	case sub.queue.handBackRest(b):

@@ -17,9 +17,16 @@ type rest struct {
 // rebalance runs once per tick while envelopes wait or a message is isolated.
 // It lowers the RDY counts, and hands back what has waited too long.
 func (q *queue) rebalance() {
-	now, alone := time.Now(), q.alone()
 	q.mu.Lock()
 	stuck := q.started == 0
+	q.unlock()
+	if stuck {
+		q.stuck()
+	}
+
+	now, alone := time.Now(), q.alone()
+	q.mu.Lock()
+	stuck = q.started == 0
 	q.pace, q.started = max(q.started, q.pace/2), 0
 	for _, l := range q.lanes {
 		if len(l.bundles) > 0 && now.Sub(l.bundles[0].arrived) > tick {
@@ -59,9 +66,12 @@ func (q *queue) rebalance() {
 }
 
 // transferable reports whether another replica could handle a bundle.
-func (q *queue) transferable(b *bundle) bool { return q.shared && b.link != nil }
+func (q *queue) transferable(b *bundle) bool { return q.shared && (b.link != nil || b.call) }
 
 func (q *queue) overdue(b *bundle, alone bool, now time.Time) bool {
+	if b.call {
+		return !alone && now.Sub(b.arrived) > handBackAfter
+	}
 	// nsqd will deliver the bundle of a broken link again. If no replica held it then,
 	// that would count as a crash.
 	return q.transferable(b) && !b.oversize && now.Sub(b.arrived) > maxWait(b.Hops, alone || !b.link.Alive(now), b.link.MaxHold())

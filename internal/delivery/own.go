@@ -52,15 +52,19 @@ func (sub *Subscription) receiveMulticast(b *bundle) {
 // takeOwn queues a bundle from the backlog, which has charged it to the credit.
 func (sub *Subscription) takeOwn(decoded wire.Bundle, size int, frame []byte, via *broker.Node) {
 	b := &bundle{Bundle: decoded, sub: sub, size: size, frame: frame, charge: charge(&decoded, size), arrived: time.Now()}
-	switch b.from = OriginOf(&b.Header, via); b.Scope {
-	case wire.ToInstance:
-		b.topic = names.Inbox(sub.engine.Self.Token)
-	case wire.ToService:
-		b.topic = sub.privateTopic
-	default:
-		b.topic = sub.topic
-	}
+	b.from, b.topic = OriginOf(&b.Header, via), sub.topicOf(b.Scope)
 	sub.queue.put(b)
+}
+
+// topicOf returns the topic of the messages with a scope.
+func (sub *Subscription) topicOf(scope wire.Scope) string {
+	switch scope {
+	case wire.ToInstance:
+		return names.Inbox(sub.engine.Self.Token)
+	case wire.ToService:
+		return sub.privateTopic
+	}
+	return sub.topic
 }
 
 // requeueOwn returns settled jobs to the backlog.

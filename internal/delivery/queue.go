@@ -16,6 +16,7 @@ type queueConfig struct {
 	workers  int
 	work     func(task, *Delivery)
 	handBack func(jobs []*Job, size int)
+	stuck    func() // no job has started for a tick, though some wait
 	sweep    func(tracked []*bundle)
 	shared   bool        // the messages are the service's, not this instance's alone
 	alone    func() bool // no other replica could take them over
@@ -23,8 +24,9 @@ type queueConfig struct {
 
 // A task is a job for a worker. If work is nil, it goes to the handler.
 type task struct {
-	job  *Job
-	work Work
+	job       *Job
+	work      Work
+	contended bool // see Delivery
 }
 
 // A queue holds the bundles that a subscription has received. It has no
@@ -106,7 +108,7 @@ func (q *queue) put(b *bundle) {
 	q.mu.Lock()
 	defer q.unlock()
 	l := q.adopt(b)
-	if q.stopped.Load() || q.draining && q.transferable(b) {
+	if q.stopped.Load() || q.draining && q.transferable(b) || b.call && q.full() {
 		l.inFlight++
 		go q.giveUp([]rest{{b, 0}}, len(b.jobs)) // awaitStopped waits for the bundle, and so for this
 		return
@@ -115,17 +117,15 @@ func (q *queue) put(b *bundle) {
 	q.waiting += len(b.jobs)
 	q.bytes += b.size
 	l.arrived(load-l.parked, q.full())
-	if b.link != nil {
-		if b.Isolated {
-			l.isolate()
-			l.lone, l.loneUntil = b, b.arrived.Add(tick)
-			if b.history().crashes > 0 {
-				l.loneUntil = b.arrived.Add(longIsolation)
-			}
+	if b.link != nil && b.Isolated {
+		l.isolate()
+		l.lone, l.loneUntil = b, b.arrived.Add(tick)
+		if b.history().crashes > 0 {
+			l.loneUntil = b.arrived.Add(longIsolation)
 		}
-		if q.ticker == nil {
-			q.ticker = time.AfterFunc(tick, q.rebalance)
-		}
+	}
+	if q.ticker == nil {
+		q.ticker = time.AfterFunc(tick, q.rebalance)
 	}
 	q.wakeWorker()
 }

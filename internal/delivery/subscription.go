@@ -2,6 +2,7 @@ package delivery
 
 import (
 	"context"
+	"math"
 	"slices"
 	"strconv"
 	"sync"
@@ -43,6 +44,7 @@ type Handler struct {
 type Subscription struct {
 	engine              *Engine
 	contentType         string
+	name                string // in the paths of nested calls
 	topic, privateTopic string
 	options             Options
 	started             time.Time
@@ -55,6 +57,7 @@ type Subscription struct {
 	queue      *queue
 	credit     *window.Credit // of the content type's backlog
 	passing    sync.WaitGroup // counts the goroutines that bring bundles from there
+	calling    atomic.Int32   // the calls for which its handlers wait
 	sawLater   atomic.Bool    // a bundle of a later format has been logged
 	sawPlain   atomic.Bool    // a multicast message without numbers has come
 
@@ -72,9 +75,10 @@ func newSubscription(e *Engine, contentType string, o Options, h Handler) *Subsc
 		topic: e.Self.Space.Topic(contentType), privateTopic: e.Self.Space.Private(e.Self.Name, contentType),
 		subscribed: make(chan struct{}), emptied: make(chan struct{}), closed: make(chan struct{}), started: time.Now(),
 	}
-	sub.ctx, sub.cancel = context.WithCancel(context.Background())
+	sub.name = e.Self.Name + "/" + contentType
+	sub.ctx, sub.cancel = context.WithCancel(context.WithValue(context.Background(), CallerKey{}, Caller{sub: sub}))
 	config := queueConfig{
-		workers: o.Concurrency, work: sub.work, handBack: sub.handBack, sweep: sub.sweep, shared: !o.Broadcast,
+		workers: o.Concurrency, work: sub.work, handBack: sub.handBack, sweep: sub.sweep, stuck: sub.breakCycles, shared: !o.Broadcast,
 		alone: func() bool { return e.Roster.View().Replicas(e.Self.Name, contentType) <= 1 },
 	}
 	if h.Reader != nil {
@@ -121,7 +125,9 @@ func (sub *Subscription) start(l wait.Limit) error {
 		c.Await(l)
 	}
 	return e.Roster.Update(e.accepting, func(p *wire.Profile) {
-		p.Subs = append(p.Subs, wire.Sub{ContentType: sub.contentType, Shared: !sub.options.Broadcast, Endless: sub.handler.Reader != nil})
+		p.Subs = append(p.Subs, wire.Sub{
+			ContentType: sub.contentType, Shared: !sub.options.Broadcast, Endless: sub.handler.Reader != nil, Workers: min(sub.workers(), math.MaxInt32),
+		})
 	})
 }
 

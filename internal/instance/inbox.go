@@ -23,6 +23,7 @@ type Cache interface {
 type Receivers struct {
 	Replies func(via *broker.Node, b wire.Bundle) error
 	Direct  func(via *broker.Node, b wire.Bundle, size int) // it is to call Window.Admit
+	Calls   func(via *broker.Node, b wire.Bundle, frame []byte) error
 	Ledger  func(b wire.Bundle) error
 	Plain   func(via *broker.Node, m *nsq.Message)
 	Cache   Cache
@@ -48,7 +49,8 @@ func (in *Instance) Dispatch(m *nsq.Message) error {
 		return errors.New("the message is nil")
 	}
 	var via *broker.Node
-	if link, ok := m.Delegate.(*broker.Link); ok {
+	link, _ := m.Delegate.(*broker.Link)
+	if link != nil {
 		via = link.Node
 	}
 	r := &in.receivers
@@ -68,6 +70,8 @@ func (in *Instance) Dispatch(m *nsq.Message) error {
 		return err
 	case b.Kind == wire.Messages && r.Direct != nil:
 		r.Direct(via, b, len(m.Body))
+	case b.Kind == wire.Calls && r.Calls != nil && link != nil:
+		return r.Calls(via, b, link.Detach(m))
 	case b.Kind == wire.Window:
 		return in.Window.Receive(b)
 	case !in.Window.Admit(&b.Header, len(m.Body), nil): // a repeat

@@ -24,7 +24,7 @@ type Dest struct {
 
 func (d Dest) scope() wire.Scope {
 	switch {
-	case d.Instance != 0:
+	case d.Instance != 0 && d.Kind != wire.Calls: // those are the service's all the same
 		return wire.ToInstance
 	case d.Service != "":
 		return wire.ToService

@@ -116,6 +116,8 @@ func (q *queue) seal(batches []*Batch) []*Batch {
 		var err error
 		if b.buffer != nil {
 			b.body = wire.Seal(b.body)
+		}
+		if b.buffer != nil && q.dest.Kind != wire.Calls { // their callers send them again
 			b.kept, err = q.outbox.window.Keep(&q.sequence, b.numbers, b.body)
 		}
 		if err != nil {

@@ -45,12 +45,12 @@ func routeTo(space names.Space, d Dest) Route {
 	if names.IsDeadLetters(d.ContentType) {
 		r.Channels = []string{names.DeadChannel}
 	}
-	switch d.scope() {
-	case wire.ToInstance:
+	switch {
+	case d.Instance != 0:
 		r.Topic = names.Inbox(d.Instance)
-	case wire.ToService:
+	case d.Service != "":
 		r.Topic = space.Private(d.Service, d.ContentType)
-	case wire.ToAll:
+	default:
 		r.Topic = space.Topic(d.ContentType)
 	}
 	return r

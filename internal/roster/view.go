@@ -50,6 +50,7 @@ type Consumer struct {
 	Members []*Member
 	Shared  bool
 	Endless bool   // some member reads with Consume
+	Workers int    // the least [wire.Sub.Workers] among the members
 	Breaks  uint64 // see [View.Breaks]
 }
 
@@ -102,9 +103,10 @@ func (t *table[N]) view(self uint64) *View {
 			list := v.consumers[sub.ContentType]
 			i := slices.IndexFunc(list, func(c Consumer) bool { return sub.Shared && c.Shared && c.Members[0].Name == m.Name })
 			if i < 0 {
-				i, list = len(list), append(list, Consumer{Shared: sub.Shared, Breaks: v.Breaks(m.Name)})
+				i, list = len(list), append(list, Consumer{Shared: sub.Shared, Workers: sub.Workers, Breaks: v.Breaks(m.Name)})
 			}
 			list[i].Members = append(list[i].Members, m)
+			list[i].Workers = min(list[i].Workers, sub.Workers)
 			list[i].Endless = list[i].Endless || sub.Endless
 			v.consumers[sub.ContentType] = list
 		}

@@ -25,6 +25,7 @@ type collector struct {
 	forwarding bool      // a response has been taken, but the reader has no room for it yet
 	checked    bool      // it has been open at an earlier check
 	quietSince time.Time // zero if there has been news since the last check
+	replica    uint64    // if not 0, nobody but that instance has the request
 	resend     bool      // the owner is to send the request again
 	grants     []grant   // for the owner to send
 }

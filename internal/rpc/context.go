@@ -5,15 +5,20 @@ import (
 	"sync"
 	"time"
 
+	"github.com/colonymq/colony/internal/delivery"
 	"github.com/colonymq/colony/internal/wire"
 )
 
 // A requestContext is the context of a request's handler: that of the
-// subscription, with the caller's deadline, cancelled when the handler returns.
-// Most handlers never wait on it, so its channel and timer are made on demand.
+// subscription, with the caller's deadline, cancelled when the handler returns or
+// the caller gives up. Most handlers never wait on it, so its channel and timer are made on demand.
 type requestContext struct {
 	parent   context.Context
 	deadline int64 // in Unix nanoseconds; 0 for none
+	in       *incoming
+	// shared says that other callers may be waiting for the response, so that the
+	// request's own cannot cancel it.
+	shared bool
 
 	mu       sync.Mutex
 	real     context.Context
@@ -28,13 +33,20 @@ func (c *requestContext) Err() error {
 	c.mu.Lock()
 	plain := c.real == nil && !c.finished
 	c.mu.Unlock()
-	if plain && c.parent.Err() == nil && (c.deadline == 0 || time.Now().UnixNano() < c.deadline) {
+	if plain && c.parent.Err() == nil && !c.isCancelled() && (c.deadline == 0 || time.Now().UnixNano() < c.deadline) {
 		return nil
 	}
 	return c.realize().Err()
 }
 
+func (c *requestContext) isCancelled() bool {
+	return !c.shared && c.in.endpoint.cancelled.has(c.in.id())
+}
+
 func (c *requestContext) Value(key any) any {
+	if key == (delivery.CallerKey{}) {
+		return c.in.job.Caller(c.in.path)
+	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.real != nil {
@@ -45,26 +57,41 @@ func (c *requestContext) Value(key any) any {
 
 func (c *requestContext) realize() context.Context {
 	c.mu.Lock()
-	defer c.mu.Unlock()
-	if c.real != nil {
-		return c.real
-	}
-	if c.deadline == 0 {
+	made := c.real == nil
+	if made && c.deadline == 0 {
 		c.real, c.cancel = context.WithCancel(c.parent)
-	} else {
+	} else if made {
 		c.real, c.cancel = context.WithDeadline(c.parent, wire.Time(c.deadline))
 	}
-	if c.finished {
-		c.cancel()
+	ctx, finished := c.real, c.finished
+	c.mu.Unlock()
+	if !made || c.shared && !finished {
+		return ctx
 	}
-	return c.real
+
+	cancelled := &c.in.endpoint.cancelled
+	cancelled.watch(c.in.id(), c)
+	c.mu.Lock()
+	finished = c.finished // or else finish will undo the watch
+	c.mu.Unlock()
+	if finished || c.isCancelled() {
+		c.abort()
+	}
+	return ctx
+}
+
+// abort ends the context, which has been realized.
+func (c *requestContext) abort() {
+	c.cancel()
+	c.in.endpoint.cancelled.watch(c.in.id(), nil)
 }
 
 func (c *requestContext) finish() {
 	c.mu.Lock()
-	defer c.mu.Unlock()
 	c.finished = true
-	if c.cancel != nil {
-		c.cancel()
+	realized := c.real != nil
+	c.mu.Unlock()
+	if realized {
+		c.abort()
 	}
 }

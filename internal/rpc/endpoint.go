@@ -16,6 +16,7 @@ import (
 
 	"github.com/colonymq/colony/internal/broker"
 	"github.com/colonymq/colony/internal/delivery"
+	"github.com/colonymq/colony/internal/names"
 	"github.com/colonymq/colony/internal/outbox"
 	"github.com/colonymq/colony/internal/replica"
 	"github.com/colonymq/colony/internal/roster"
@@ -46,6 +47,8 @@ type Cache interface {
 
 // Config describes the instance that an Endpoint belongs to.
 type Config struct {
+	Space   names.Space
+	Broker  Broker
 	Outbox  *outbox.Outbox // not an interface, which would move each envelope to the heap
 	Roster  Roster
 	Cache   Cache
@@ -54,18 +57,24 @@ type Config struct {
 	FailureOf func(error) *Failure
 	// LookedUp counts a cached query for telemetry.
 	LookedUp func(contentType string, hit bool)
+	// Shed counts requests that do not start for lack of time.
+	Shed func(contentType string, n int)
 }
 
 // An Endpoint makes and answers the requests of one instance.
 type Endpoint struct {
 	Config
-	streams streams
-	readers wait.Group // the goroutines of Read
-	blocked blocked
-	runs    atomic.Uint64 // the last run that got a number
+	streams   streams
+	readers   wait.Group // the goroutines of Read
+	blocked   blocked
+	shortcuts shortcuts
+	surveys   wait.Group
+	cancelled cancellations
+	runs      atomic.Uint64 // the last run that got a number
 
 	closed   context.Context // ends when Close has waited long enough for the readers
 	abandon  context.CancelFunc
+	running  context.Context // ends when Close begins
 	stop     context.CancelFunc
 	sweeping sync.WaitGroup
 }
@@ -75,9 +84,8 @@ func New(config Config) *Endpoint {
 	ep := &Endpoint{Config: config, streams: streams{opened: wait.NewWakeup()}}
 	ep.streams.slots.Store(new([]*Stream))
 	ep.closed, ep.abandon = context.WithCancel(context.Background())
-	var ctx context.Context
-	ctx, ep.stop = context.WithCancel(context.Background())
-	ep.sweeping.Go(func() { ep.sweep(ctx) })
+	ep.running, ep.stop = context.WithCancel(context.Background())
+	ep.sweeping.Go(func() { ep.sweep(ep.running) })
 	return ep
 }
 
@@ -95,6 +103,8 @@ func (ep *Endpoint) Receive(via *broker.Node, b wire.Bundle) error {
 			if r := ep.blocked.remove(e.Answer); r != nil {
 				r.resume(int(min(e.Seq, maxCredit)))
 			}
+		case wire.Cancel:
+			ep.cancelled.add(requestID{b.Token, e.Answer})
 		case wire.More, wire.Last, wire.Done, wire.Failed, wire.Lost:
 			ep.deliver(from, &e)
 		}
@@ -108,6 +118,7 @@ func (ep *Endpoint) Close(l wait.Limit) error {
 	defer ep.abandon()
 	ep.stop()
 	ep.sweeping.Wait()
+	_ = ep.surveys.Wait(l) // they end at once
 	for _, st := range ep.streams.close() {
 		st.mu.Lock()
 		st.end(broker.ErrClosed)

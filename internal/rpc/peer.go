@@ -149,12 +149,12 @@ func (c *collector) checkHandler(p *peer, m members, now time.Time) {
 }
 
 // checkBreaks has a call sent again if a connection has broken that its request may
-// have been on. nsqd would deliver it again too, but perhaps after its deadline.
+// have been on, or if the replica that it went to is gone.
 func (c *collector) checkBreaks(m members) {
 	for i := range c.peers {
 		if p := &c.peers[i]; p.token == 0 && !p.done {
 			breaks := m.Breaks(p.name)
-			p.breaks, c.resend = breaks, c.resend || breaks != p.breaks
+			p.breaks, c.resend = breaks, c.resend || breaks != p.breaks || c.replica != 0 && (!m.Knows(c.replica) || m.SaidGoodbye(c.replica))
 		}
 	}
 }

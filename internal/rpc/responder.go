@@ -29,6 +29,7 @@ type Responder struct {
 	ask             uint64
 	shared, endless bool // these three are as in wire.Envelope
 	attempt         int
+	runTime         *runTime // of its handler, or nil
 
 	mu      sync.Mutex
 	sending bool          // a response has its number, and is being queued
@@ -114,7 +115,7 @@ func (r *Responder) reserve(l wait.Limit, e *wire.Envelope) (spent int, wanted b
 		e.Blocked = r.credit == 0
 	}
 	e.Answer, e.Seq, e.Run, e.Attempt, e.Shared, e.Endless = r.ask, r.seq, r.run, r.attempt, r.shared, r.endless
-	r.sending = true
+	e.Slow, r.sending = r.runTime != nil && r.runTime.isSlow(), true
 	return spent, true, nil
 }
 

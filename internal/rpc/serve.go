@@ -11,13 +11,20 @@ import (
 	"github.com/colonymq/colony/internal/wire"
 )
 
+// CodeCycle is the code of the failure that ends a cycle of nested calls.
+const CodeCycle = "cycle"
+
 // An incoming request is one that this instance is answering.
 type incoming struct {
 	Responder
 	job     *delivery.Job
 	ctx     requestContext
 	expires int64 // the caller's deadline in Unix nanoseconds, or 0
+	started int64 // when its handler did
+	path    []string
 }
+
+func (in *incoming) id() requestID { return requestID{in.to.Token, in.ask} }
 
 // A starter passes a request on to its handler.
 type starter func(*delivery.Delivery, *incoming)
@@ -44,26 +51,40 @@ func (ep *Endpoint) Offer(offer func(*delivery.Delivery, *Responder) bool) deliv
 }
 
 func (ep *Endpoint) work(endless bool, start starter) delivery.Work {
-	unlessExpired := func(d *delivery.Delivery, in *incoming) {
-		if in.expires != 0 && time.Now().UnixNano() >= in.expires {
-			in.end(nil)
-			in.job.Finish()
+	took := new(runTime)
+	if endless {
+		took = nil
+	}
+	ifWanted := func(d *delivery.Delivery, in *incoming) {
+		in.started = time.Now().UnixNano()
+		left, waited := time.Duration(in.expires-in.started), time.Duration(in.started-d.Time)
+		switch {
+		case in.expires != 0 && left <= 0, ep.cancelled.has(in.id()):
+		case in.expires != 0 && d.Contended && took != nil && !took.fits(left, waited):
+			ep.Shed(d.ContentType, 1)
+		default:
+			start(d, in)
 			return
 		}
-		start(d, in)
+		in.end(nil)
+		in.job.Finish()
 	}
 	return func(d *delivery.Delivery) {
 		in := &incoming{
-			Responder: Responder{endpoint: ep, to: d.From, ask: d.Ask, shared: d.Shared, endless: endless, credit: maxCredit},
-			job:       d.Job, ctx: requestContext{parent: d.Job.Context(), deadline: d.Deadline}, expires: d.Deadline,
+			Responder: Responder{endpoint: ep, to: d.From, ask: d.Ask, shared: d.Shared, endless: endless, runTime: took, credit: maxCredit},
+			job:       d.Job, expires: d.Deadline, path: d.Path,
 		}
+		in.ctx.parent, in.ctx.deadline, in.ctx.in = d.Job.Context(), d.Deadline, in
 		if d.Attempt > 1 {
 			in.attempt = d.Attempt
 		}
-		if d.CacheKey != "" {
-			ep.query(d, in, unlessExpired)
-		} else {
-			unlessExpired(d, in)
+		switch {
+		case d.Cycle != "":
+			in.respond(&wire.Envelope{Step: wire.Failed, Code: CodeCycle, Text: "every worker is waiting for a nested call, in the cycle " + d.Cycle})
+		case d.CacheKey != "":
+			ep.query(d, in, ifWanted)
+		default:
+			ifWanted(d, in)
 		}
 	}
 }
@@ -87,7 +108,9 @@ func (in *incoming) returned(payload []byte, err error) {
 func (in *incoming) respond(e *wire.Envelope) {
 	in.job.Respond(func(c outbox.Callback) bool {
 		ep, now := in.endpoint, time.Now()
-		e.Time = now.UnixNano()
+		if e.Time = now.UnixNano(); in.started != 0 && in.runTime != nil {
+			in.runTime.observe(time.Duration(e.Time-in.started), in.expires != 0 && e.Time >= in.expires)
+		}
 		if in.expires != 0 && e.Time >= in.expires {
 			in.end(e) // the caller has its own error by now
 			return false

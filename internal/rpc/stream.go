@@ -5,6 +5,7 @@ import (
 	"context"
 	"fmt"
 	"maps"
+	"strings"
 	"sync"
 	"time"
 
@@ -23,6 +24,7 @@ type Request struct {
 	// Answers, if not nil, makes the request a response too. It then goes to
 	// that Responder's caller.
 	Answers *Responder
+	Now     time.Time // when it is sent
 }
 
 // A Stream is the caller's end of one request, for one reader.
@@ -35,7 +37,9 @@ type Stream struct {
 	open bool
 	collector
 	sent    sent
-	forward func() // set by Read, and called in place of a wakeup
+	pick    pick
+	caller  *delivery.Caller // the handler that waits for the call, or nil
+	forward func()           // set by Read, and called in place of a wakeup
 }
 
 // sent is what it takes to send a call again.
@@ -48,9 +52,19 @@ type sent struct {
 // Call sends a request that expires at the limit's deadline. It fails with
 // outbox.ErrNoResponders if nobody would answer. The caller must close the stream,
 // and not change the request's payload or header before that.
-func (ep *Endpoint) Call(l wait.Limit, req *Request) (*Stream, error) {
+func (ep *Endpoint) Call(ctx context.Context, l wait.Limit, req *Request) (*Stream, error) {
 	req.Deadline = wire.Nanos(l.Deadline)
+	caller, nested := delivery.CallerOf(ctx)
+	if nested {
+		if req.Path = caller.Path(); len(req.Path) >= delivery.MaxDepth {
+			return nil, fmt.Errorf("calls are nested more than %d deep, ending in %s", delivery.MaxDepth, strings.Join(req.Path[delivery.MaxDepth-3:], " → "))
+		}
+	}
 	st, _, err := ep.send(l, req, l.Deadline)
+	if nested && err == nil {
+		caller.Wait(1)
+		st.caller = new(caller)
+	}
 	return st, err
 }
 
@@ -84,19 +98,52 @@ func (ep *Endpoint) send(l wait.Limit, req *Request, deadline time.Time) (st *St
 		req.ContentType = req.To.ContentType
 		batch, err = req.Answers.Send(l, &req.Envelope, c)
 	default:
-		var t outbox.Ticket
-		if t, err = ep.Outbox.Add(l, dest, &req.Envelope, c); err == nil && !deadline.IsZero() {
-			st.mu.Lock()
-			st.sent = sent{req.Envelope, dest, t.Sequence, t.Number}
-			st.mu.Unlock()
-		}
-		batch = t.Batch
+		batch, err = st.publish(l, view, req, dest, c)
 	}
 	if err != nil {
 		st.Close()
 		return nil, nil, err
 	}
 	return st, batch, nil
+}
+
+// publish queues the request, for its topic or straight for one replica.
+func (st *Stream) publish(l wait.Limit, view *roster.View, req *Request, dest outbox.Dest, c outbox.Callback) (*outbox.Batch, error) {
+	ep, to := st.endpoint, dest
+	if req.Deadline == 0 {
+		t, err := ep.Outbox.Add(l, to, &req.Envelope, c)
+		return t.Batch, err
+	}
+	var p pick
+	if consumer := soleConsumer(view, req); consumer != nil {
+		if p = ep.pick(l, req.To, consumer, req.Now); p.token != 0 {
+			to, req.CallType = outbox.Dest{Kind: wire.Calls, Service: dest.Service, Instance: p.token}, dest.ContentType
+		}
+	}
+	t, err := ep.Outbox.Add(l, to, &req.Envelope, c)
+	req.CallType = ""
+	st.mu.Lock()
+	defer st.mu.Unlock()
+	st.sent, st.pick, st.replica = sent{req.Envelope, dest, t.Sequence, t.Number}, p, p.token
+	return t.Batch, err
+}
+
+// soleConsumer returns the service that alone gets a call, if its replicas take calls
+// straight from their callers.
+func soleConsumer(view *roster.View, req *Request) (sole *roster.Consumer) {
+	if req.To.ID != "" || req.NotBefore != 0 {
+		return nil
+	}
+	consumers := view.Consumers(req.To.ContentType)
+	for i := range consumers {
+		if c := &consumers[i]; req.To.Service == "" || req.To.Service == c.Members[0].Name {
+			if sole != nil || c.Workers == 0 {
+				return nil
+			}
+			sole = c
+		}
+	}
+	return sole
 }
 
 // expect adds a peer for each responder that will get a request, and returns
@@ -151,6 +198,9 @@ func (ep *Endpoint) deliver(from *delivery.Origin, e *wire.Envelope) {
 		r.Time = time.Now().UnixNano()
 	}
 	if st := ep.streams.lock(e.Answer); st != nil {
+		if s := st.pick.shortcut; s != nil && s.slow.Load() != e.Slow {
+			s.slow.Store(e.Slow)
+		}
 		st.add(&r, e)
 		st.unlockAndWake()
 	} else if e.Blocked {
@@ -173,7 +223,7 @@ func (st *Stream) check(view *roster.View, now time.Time) (waiting bool) {
 	st.mu.Lock()
 	waiting = st.open && st.collector.check(view, now, st.endpoint.Timeout.Duration)
 	if st.resend && !st.done && st.sent.sequence != 0 {
-		st.resend, again = false, st.sent
+		st.resend, st.replica, again = false, 0, st.sent
 		again.envelope.Payload, again.envelope.Header = bytes.Clone(again.envelope.Payload), maps.Clone(again.envelope.Header)
 	}
 	st.unlockAndWake()
@@ -250,7 +300,11 @@ func (st *Stream) First(ctx context.Context, best *Response) error {
 func (st *Stream) Close() {
 	st.mu.Lock()
 	st.discard()
-	st.open, st.forward, st.sent = false, nil, sent{}
+	p, caller := st.pick, st.caller
+	st.open, st.forward, st.sent, st.pick, st.caller = false, nil, sent{}, pick{}, nil
 	st.unlock()
+	if p.done(); caller != nil {
+		caller.Wait(-1)
+	}
 	st.endpoint.streams.release(st)
 }

@@ -101,12 +101,17 @@ func (ss *streams) Published(id uint64, err error) {
 	if err == nil {
 		return
 	}
-	if errors.Is(err, roster.ErrGone) {
-		err = fmt.Errorf("%w: %w", ErrResponderLost, err)
+	st := ss.lock(id)
+	if st == nil {
+		return
 	}
-	if st := ss.lock(id); st != nil {
+	defer st.unlockAndWake()
+	switch {
+	case !errors.Is(err, roster.ErrGone):
 		st.end(err)
-		st.unlockAndWake()
+	case len(st.peers) == 1 && st.peers[0].shared: // the sweep sends it to the other replicas
+	default:
+		st.end(fmt.Errorf("%w: %w", ErrResponderLost, err))
 	}
 }
 

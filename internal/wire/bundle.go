@@ -51,6 +51,7 @@ const (
 	Cache                // any number of Entries, then one Frame
 	Window               // Controls that acknowledge bundles
 	Ledger               // Envelopes, each with a Control for the other replicas as its payload
+	Calls                // requests for one replica of a service, as Envelopes with CallType
 )
 
 // A Scope says whom the sender addressed.

@@ -19,6 +19,10 @@ type Envelope struct {
 	Deadline int64
 	CacheKey string
 	CacheTTL int64
+	Path     []string // the handlers that wait for it, outermost first
+	// CallType is the content type of a request in a bundle of Calls. It goes before the
+	// envelope, where SplitCall finds it.
+	CallType string
 
 	// A reply. One that also has Ask carries on a conversation.
 
@@ -30,6 +34,7 @@ type Envelope struct {
 	Step        Step
 	Shared      bool   // the responder stands for its whole service (unicast)
 	Endless     bool   // the responder never says that it has finished (Consume)
+	Slow        bool   // the handler takes long enough for its calls to be spread
 	CacheHit    bool   // the response comes from the cache
 	ContentType string // empty for that of the request
 	Code, Text  string // of a Failed step
@@ -48,6 +53,7 @@ const (
 	Lost   Step = 8  // whatever its Seq: the responder has given up the request
 	Credit Step = 9  // to the blocked run that Answer names: Seq is its new credit
 	Stop   Step = 10 // to the same: nobody reads any more
+	Cancel Step = 11 // the caller has given up its request with the Ask in Answer
 )
 
 // The flags that every event or call needs come first, so that they fit in
@@ -68,11 +74,13 @@ const (
 	hasError
 	isBlocked
 	hasOptional
+	isSlow
 )
 
 const (
 	tagRun = 1 + iota
 	tagAttempt
+	tagPath // once for each handler
 )
 
 // Append adds the envelope to a bundle as one record.
@@ -82,9 +90,12 @@ func (e *Envelope) Append(b []byte) []byte {
 		bit(e.Endless, isEndless) | bit(len(e.Header) > 0, hasHeader) | bit(e.NotBefore != 0, hasNotBefore) |
 		bit(e.CacheKey != "", hasCacheKey) | bit(e.CacheHit, isCacheHit) |
 		bit(e.ContentType != "", hasContentType) | bit(e.Code != "" || e.Text != "", hasError) |
-		bit(e.Blocked, isBlocked) | bit(e.Run != 0 || e.Attempt != 0, hasOptional)
+		bit(e.Blocked, isBlocked) | bit(e.Run != 0 || e.Attempt != 0 || len(e.Path) > 0, hasOptional) | bit(e.Slow, isSlow)
 
 	b, start := beginRecord(b)
+	if e.CallType != "" {
+		b = appendString(b, e.CallType)
+	}
 	b = binary.AppendUvarint(b, flags)
 	if flags&hasID != 0 {
 		b = appendString(b, e.ID)
@@ -117,7 +128,11 @@ func (e *Envelope) Append(b []byte) []byte {
 		b = appendString(appendString(b, e.Code), e.Text)
 	}
 	if flags&hasOptional != 0 {
-		b = appendBytes(b, appendNumberField(appendNumberField(make([]byte, 0, 24), tagRun, e.Run), tagAttempt, uint64(e.Attempt)))
+		fields := appendNumberField(appendNumberField(make([]byte, 0, 64), tagRun, e.Run), tagAttempt, uint64(e.Attempt))
+		for _, handler := range e.Path {
+			fields = appendString(appendInt(fields, tagPath), handler)
+		}
+		b = appendBytes(b, fields)
 	}
 	return endRecord(append(b, e.Payload...), start)
 }
@@ -134,7 +149,7 @@ func appendHeader(b []byte, header map[string]string) []byte {
 func (e *Envelope) Decode(record []byte) error {
 	r := reader{rest: record}
 	flags := r.uvarint()
-	*e = Envelope{Shared: flags&isShared != 0, Endless: flags&isEndless != 0, CacheHit: flags&isCacheHit != 0, Blocked: flags&isBlocked != 0}
+	*e = Envelope{Shared: flags&isShared != 0, Endless: flags&isEndless != 0, CacheHit: flags&isCacheHit != 0, Blocked: flags&isBlocked != 0, Slow: flags&isSlow != 0}
 	if flags&hasID != 0 {
 		e.ID = r.string()
 	}
@@ -183,8 +198,20 @@ func (e *Envelope) decodeOptional(r *reader) {
 			e.Run = value.uvarint()
 		case tagAttempt:
 			e.Attempt = value.int()
+		case tagPath:
+			e.Path = append(e.Path, string(value.rest))
 		}
 	}
+}
+
+// SplitCall returns the content type and the envelope in a record of a bundle of Calls.
+func SplitCall(record []byte) (contentType, envelope []byte, err error) {
+	r := reader{rest: record}
+	contentType = r.bytes()
+	if len(contentType) == 0 || len(r.rest) == 0 {
+		return nil, nil, errField
+	}
+	return contentType, r.rest, nil
 }
 
 // Record returns the envelope in the form that Decode reads.

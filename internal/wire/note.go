@@ -1,6 +1,9 @@
 package wire
 
-import "encoding/binary"
+import (
+	"encoding/binary"
+	"math"
+)
 
 // A Profile is what an instance tells the others about itself. Its token, name
 // and ID are in the bundle's header.
@@ -21,6 +24,7 @@ type Sub struct {
 	ContentType string
 	Shared      bool // unicast
 	Endless     bool // Consume
+	Workers     int  // if not 0, it takes bundles of Calls, and can start so many at once
 }
 
 // A Note carries a Profile through one nsqd.
@@ -51,6 +55,8 @@ const (
 const (
 	subShared = 1 << iota
 	subEndless
+
+	subWorkersShift = 8 // the number is in the flags, where version 1 ignores it
 )
 
 const (
@@ -69,7 +75,7 @@ func (n *Note) Append(b []byte) []byte {
 	b = binary.AppendUvarint(binary.AppendUvarint(binary.AppendUvarint(b, n.Version), n.Seq), n.Answers)
 	b = appendInt(b, len(n.Subs))
 	for _, sub := range n.Subs {
-		b = binary.AppendUvarint(appendString(b, sub.ContentType), bit(sub.Shared, subShared)|bit(sub.Endless, subEndless))
+		b = binary.AppendUvarint(appendString(b, sub.ContentType), bit(sub.Shared, subShared)|bit(sub.Endless, subEndless)|uint64(sub.Workers)<<subWorkersShift)
 	}
 	b = appendInt(b, len(n.Announces))
 	for _, contentType := range n.Announces {
@@ -102,7 +108,7 @@ func (n *Note) Decode(record []byte) error {
 	n.Version, n.Seq, n.Answers = r.uvarint(), r.uvarint(), r.uvarint()
 	for range r.count(2) {
 		contentType, flags := r.string(), r.uvarint()
-		n.Subs = append(n.Subs, Sub{contentType, flags&subShared != 0, flags&subEndless != 0})
+		n.Subs = append(n.Subs, Sub{contentType, flags&subShared != 0, flags&subEndless != 0, int(flags >> subWorkersShift & math.MaxInt32)})
 	}
 	for range r.count(1) {
 		n.Announces = append(n.Announces, r.string())

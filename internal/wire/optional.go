@@ -130,8 +130,8 @@ func Downgrade(body []byte) []byte {
 	}
 	b.Optional = Optional{}
 	for i, record := range b.Records {
-		if e := new(Envelope); b.Kind == Replies && e.Decode(record) == nil {
-			e.Run, e.Attempt = 0, 0
+		if e := new(Envelope); b.Kind <= Replies && e.Decode(record) == nil && (e.Run != 0 || e.Attempt != 0 || e.Path != nil) {
+			e.Run, e.Attempt, e.Path = 0, 0, nil
 			b.Records[i] = e.Record()
 		}
 	}
