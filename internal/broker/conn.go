@@ -176,8 +176,8 @@ func (c *conn) roundTrip(cmd *nsq.Command) ([]byte, error) {
 	}
 }
 
-// read returns the next frame, in a buffer of its own. If that is from the pool,
-// it is also in c.pooled until the next read.
+// read returns the next frame, in a pooled buffer that is also in c.frame until the
+// next read.
 func (c *conn) read() (kind int32, data []byte, err error) {
 	prefix, err := c.r.Peek(4)
 	if err != nil {

@@ -40,7 +40,7 @@ func (e temporaryError) Unwrap() error { return e.error }
 
 // IsFinal reports whether waiting or trying again is pointless.
 func IsFinal(err error) bool {
-	if errors.As(err, new(temporaryError)) {
+	if err == nil || errors.As(err, new(temporaryError)) {
 		return false
 	}
 	return errors.As(err, new(finalError)) || errors.Is(err, ErrTooLarge) || errors.Is(err, ErrClosed)

@@ -68,7 +68,8 @@ func (r *Reaper) Reap(ctx context.Context) {
 		}
 		registered, _ := get[struct{ Topics []string }](ctx, l.api, "/topics", nil)
 		for _, topic := range registered.Topics {
-			if names.IsTransient(topic) && !exists[topic] {
+			// nsqlookupd would keep the markers of every run that has ended, and nobody asks it for any.
+			if names.IsTransient(topic) && !exists[topic] || topic == MarkerTopic {
 				if stillIdle(orphan{nil, topic, ""}) {
 					_ = l.change(ctx, "delete", topic, "")
 				}

@@ -158,6 +158,8 @@ func (b *bundle) complete(n int) {
 		sub.engine.Window.Release(sub.credit, b.charge)
 	case b.tracked && b.partial.Load():
 		sub.engine.Ledger.Finish(b.numbersOf(b.jobsIn(finished)))
+	case b.call:
+		sub.engine.Ledger.FinishQuietly(b.Numbers)
 	case b.tracked:
 		sub.engine.Ledger.Finish(b.Numbers)
 	}

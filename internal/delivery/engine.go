@@ -70,6 +70,7 @@ type Ledger interface {
 	Unopposed(ledger.Claimant) numbers.Set
 	Withdraw(ledger.Claimant) (unfinished numbers.Set, ok bool)
 	Finish(numbers.List)
+	FinishQuietly(numbers.List)
 	Release(numbers.List)
 }
 

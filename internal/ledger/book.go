@@ -83,12 +83,18 @@ func (b *book[C]) release(l numbers.List) {
 
 // finish records that held numbers need never run again.
 func (b *book[C]) finish(l numbers.List) {
-	b.release(l)
-	b.finished.Add(l)
+	b.finishQuietly(l)
 	// Derived numbers do not form ranges, so siblings learn of them only by asking.
 	if len(b.siblings) > 0 && !l.IsDerived() {
 		add(b.unreported, l)
 	}
+}
+
+// finishQuietly is finish, but the siblings hear of it only by asking, or when this
+// replica leaves.
+func (b *book[C]) finishQuietly(l numbers.List) {
+	b.release(l)
+	b.finished.Add(l)
 }
 
 // report tells the siblings what this replica has finished since the last time.

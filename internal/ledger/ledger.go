@@ -197,6 +197,14 @@ func (l *Ledger) Finish(list numbers.List) {
 	l.book.finish(list)
 }
 
+// FinishQuietly is Finish for what nsqd would not deliver again after a crash. It costs
+// no message.
+func (l *Ledger) FinishQuietly(list numbers.List) {
+	l.lock()
+	defer l.unlock()
+	l.book.finishQuietly(list)
+}
+
 // Release gives up held numbers, which some replica has yet to run.
 func (l *Ledger) Release(list numbers.List) {
 	l.lock()

@@ -44,7 +44,7 @@ type Outbox struct {
 	self      names.Instance
 	transport Transport
 	window    Window
-	running   sync.WaitGroup
+	flushers  flushers
 	recent    atomic.Pointer[queue] // envelopes come in runs, so this spares most lookups
 
 	mu      sync.RWMutex
@@ -55,7 +55,10 @@ type Outbox struct {
 
 // New returns an Outbox whose bundles name self as their sender.
 func New(self names.Instance, t Transport, w Window) *Outbox {
-	return &Outbox{self: self, transport: t, window: w, queues: map[Dest]*queue{}}
+	return &Outbox{
+		self: self, transport: t, window: w, queues: map[Dest]*queue{},
+		flushers: flushers{next: make(chan *queue), closed: make(chan struct{})},
+	}
 }
 
 // A Ticket says where an envelope has gone.
@@ -157,7 +160,7 @@ func (o *Outbox) Close() {
 	o.closed = true
 	o.remove(func(*queue) bool { return true })
 	o.mu.Unlock()
-	o.running.Wait()
+	o.flushers.close()
 }
 
 // lock returns a destination's queue, locked, once it holds fewer than room bytes and

@@ -16,8 +16,12 @@ import (
 	"github.com/colonymq/colony/internal/wire"
 )
 
-// maxYields bounds how often a flush lets other goroutines add to its bundle.
-const maxYields = 8
+const (
+	// maxYields bounds how often a flush lets other goroutines add to its bundle.
+	maxYields = 32
+	// After quiet bundles of one envelope it does not, since nobody is about to.
+	quiet = 8
+)
 
 // A queue publishes the batches of one destination. It has a goroutine only
 // while it has batches.
@@ -32,6 +36,12 @@ type queue struct {
 	pending
 	flushing bool // a goroutine will take the pending batches
 	removed  bool // the outbox no longer has this queue
+	// publishing is when the flusher began its present publish, or zero. One timer
+	// watches many publishes, because setting one for each would slow a lone message.
+	publishing time.Time
+	watched    bool
+	takeovers  int
+	singles    int // how many bundles in a row have had one envelope
 }
 
 // awaitRoom returns once the queue holds fewer than room bytes, or is removed.
@@ -58,7 +68,7 @@ func (q *queue) enqueued(b *Batch, l wait.Limit, c Callback) {
 	}
 	if !q.flushing {
 		q.flushing = true
-		q.outbox.running.Go(q.flush)
+		q.outbox.flushers.start(q)
 	}
 }
 
@@ -66,29 +76,54 @@ func (q *queue) enqueued(b *Batch, l wait.Limit, c Callback) {
 // to answer, a second goroutine takes over the later batches, so that they can
 // go to another node.
 func (q *queue) flush() {
-	var stalled *time.Timer
 	for batches := q.take(); len(batches) > 0; batches = q.take() {
 		batches = q.seal(batches) // before another goroutine can take later ones
-		if stalled == nil {
-			stalled = time.AfterFunc(broker.Stall, q.takeOver)
-		} else {
-			stalled.Reset(broker.Stall)
-		}
-		q.publish(batches)
-		if !stalled.Stop() {
+		takeovers := q.beginPublish()
+		if q.publish(batches); !q.endPublish(takeovers) {
 			return
 		}
 	}
 }
 
-func (q *queue) takeOver() {
+func (q *queue) beginPublish() (takeovers int) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	q.flushing = len(q.batches) > 0
+	if q.publishing = time.Now(); !q.watched {
+		q.watched = true
+		time.AfterFunc(broker.Stall, q.watch)
+	}
+	return q.takeovers
+}
+
+// endPublish reports whether the caller is still the queue's flusher.
+func (q *queue) endPublish(takeovers int) bool {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	if q.takeovers != takeovers {
+		return false
+	}
+	q.publishing = time.Time{}
+	return true
+}
+
+// watch replaces the flusher if its publish has stalled.
+func (q *queue) watch() {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	if q.watched = false; q.publishing.IsZero() {
+		return
+	}
+	if left := broker.Stall - time.Since(q.publishing); left > 0 {
+		q.watched = true
+		time.AfterFunc(left, q.watch)
+		return
+	}
+	q.takeovers++
+	q.publishing, q.flushing = time.Time{}, len(q.batches) > 0
 	if q.flushing && q.removed {
 		go q.flush() // the outbox is closing, so this fails the batches at once
 	} else if q.flushing {
-		q.outbox.running.Go(q.flush)
+		q.outbox.flushers.start(q)
 	}
 }
 
@@ -98,7 +133,7 @@ func (q *queue) takeOver() {
 func (q *queue) take() []*Batch {
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	for yields, seen := 0, -1; yields < maxYields && q.bytes != seen && len(q.batches) < 2; yields++ {
+	for yields, seen := 0, -1; yields < maxYields && q.singles < quiet && q.bytes != seen && len(q.batches) < 2; yields++ {
 		seen = q.bytes
 		q.mu.Unlock()
 		runtime.Gosched()
@@ -106,6 +141,11 @@ func (q *queue) take() []*Batch {
 	}
 	batches := q.batches
 	q.batches, q.flushing = nil, len(batches) > 0
+	if len(batches) == 1 && batches[0].numbers.End-batches[0].numbers.First == 1 {
+		q.singles++
+	} else if len(batches) > 0 {
+		q.singles = 0
+	}
 	return batches
 }
 

@@ -8,7 +8,7 @@ import (
 )
 
 // burst is the longest pause between two calls that are likely to share a bundle.
-const burst = 200 * time.Microsecond
+const burst = 2 * time.Millisecond
 
 // A balancer chooses among the replicas of one service. It has no lock, clock or I/O
 // of its own.

@@ -15,6 +15,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/colonymq/colony/internal/broker"
 	"github.com/colonymq/colony/internal/testbed"
 )
 
@@ -139,6 +140,9 @@ func (w *world) topics(t require.TestingT) (lines []string) {
 	}
 	for server, topics := range servers {
 		for topic, channels := range topics {
+			if topic == broker.MarkerTopic { // it lasts as long as its nsqd runs
+				continue
+			}
 			line := fmt.Sprint(server, " ", topic, ": ", strings.Join(channels, " "))
 			lines = append(lines, token.ReplaceAllString(line, "*#"))
 		}
