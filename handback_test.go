@@ -3,6 +3,7 @@ package colony_test
 import (
 	"context"
 	"net"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -132,19 +133,18 @@ func TestQueriesThatWaitForOneAnswerStayInNSQ(t *testing.T) {
 			assert.Equal(t, "7", string(response.Payload))
 		})
 	}
-	channel := func() (all testbed.ChannelStats) {
+	waiting := func() (n int) {
 		for _, node := range c.NSQD() {
 			for _, topic := range testbed.Stats(t, node) {
-				if topic.Name == "price" {
-					all.Messages += topic.Channels[0].Messages
-					all.InFlight += topic.Channels[0].InFlight
+				if strings.HasPrefix(topic.Name, "price") && !strings.Contains(topic.Name, ".standby") {
+					n += topic.Channels[0].Depth
 				}
 			}
 		}
-		return all
+		return n
 	}
-	eventually(t, func() bool { return channel().Messages == queries }, "every query is published")
-	assert.Never(t, func() bool { return channel().InFlight == queries }, time.Second, 50*time.Millisecond)
+	eventually(t, func() bool { return waiting() > 0 }, "some queries wait in NSQ")
+	assert.Never(t, func() bool { return waiting() == 0 }, time.Second, 50*time.Millisecond)
 	open()
 	callers.Wait()
 }

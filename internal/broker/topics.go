@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/colonymq/colony/internal/names"
+	"github.com/colonymq/colony/internal/wait"
 )
 
 // TopicStats is a topic on one node. All counts are of NSQ messages.
@@ -115,6 +116,21 @@ func (c *Cluster) unregister(ctx context.Context, topic, channel string) error {
 		}
 	}
 	return errors.Join(errs...)
+}
+
+// MayPublish reports whether nsqd lets this instance publish to a topic. If there is an
+// auth server, it finds out by publishing the probe, which readers must ignore.
+func (c *Cluster) MayPublish(ctx context.Context, topic string, probe []byte) bool {
+	if !c.authenticated.Load() {
+		return true
+	}
+	for _, n := range c.Nodes() {
+		if n.Attachment() != 0 && !n.Stalled(time.Now()) {
+			_, err := n.Publish(wait.On(ctx), topic, Message{Body: probe})
+			return err == nil
+		}
+	}
+	return false
 }
 
 // IsSoleReader reports whether a topic has only the given channel, and is not paused,

@@ -10,6 +10,7 @@ import (
 	"github.com/colonymq/colony/internal/outbox"
 	"github.com/colonymq/colony/internal/roster"
 	"github.com/colonymq/colony/internal/wait"
+	"github.com/colonymq/colony/internal/wire"
 )
 
 // A call for a single service goes straight to the inbox of one replica. Calls of all
@@ -28,6 +29,7 @@ const (
 // Broker is what an Endpoint needs of NSQ.
 type Broker interface {
 	IsSoleReader(ctx context.Context, topic, channel string) bool
+	MayPublish(ctx context.Context, topic string, probe []byte) bool
 }
 
 // A shortcut says whether the calls for one address may skip its topic.
@@ -41,7 +43,7 @@ type shortcut struct {
 
 type survey struct {
 	at   time.Time
-	sole bool // the service is the topic's only reader
+	open bool // the service is the topic's only reader, and this instance may publish there
 }
 
 // replicas is the instances of one service, as their caller sees them.
@@ -124,7 +126,7 @@ func (ep *Endpoint) isOpen(l wait.Limit, s *shortcut, now time.Time) bool {
 	last := s.survey.Load()
 	age := now.Sub(last.at)
 	if age < surveyAge {
-		return last.sole
+		return last.open
 	}
 	underWay := s.surveying.Load()
 	if underWay == nil {
@@ -132,9 +134,10 @@ func (ep *Endpoint) isOpen(l wait.Limit, s *shortcut, now time.Time) bool {
 			ep.surveys.Go(func() {
 				defer close(ended)
 				defer s.surveying.Store(nil)
-				s.survey.Store(&survey{now, ep.Broker.IsSoleReader(ep.running, s.topic, s.channel)})
+				open := ep.Broker.IsSoleReader(ep.running, s.topic, s.channel) && ep.Broker.MayPublish(ep.running, s.topic, wire.Bundle{}.Encode())
+				s.survey.Store(&survey{now, open})
 			})
-			return age < surveyTTL && last.sole
+			return age < surveyTTL && last.open
 		}
 		underWay = s.surveying.Load()
 	}
@@ -144,5 +147,5 @@ func (ep *Endpoint) isOpen(l wait.Limit, s *shortcut, now time.Time) bool {
 		_ = wait.On(ctx).For(*underWay) // without a result, the call takes the topic
 	}
 	last = s.survey.Load()
-	return now.Sub(last.at) < surveyTTL && last.sole
+	return now.Sub(last.at) < surveyTTL && last.open
 }
