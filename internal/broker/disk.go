@@ -70,6 +70,9 @@ func (n *Node) diskFailed(ctx context.Context, reason string) {
 // the connection ends.
 func (p *publisher) watchDisk() {
 	n := p.node
+	if p.limits.restarted.Load() {
+		n.NoteRestart(p.life)
+	}
 	for wait.Sleep(p.life, diskPoll, nil) {
 		if cause := n.Unhealthy(); cause == nil {
 			if n.written.Swap(false) {

@@ -60,21 +60,22 @@ type Node struct {
 
 // limits are the settings of an nsqd that a client must respect.
 type limits struct {
-	tcp            string
-	broadcast      address // the HTTP address that the node gives nsqlookupd
-	mapped         bool    // the HTTP port that reaches the node is none that it knows of
-	maxHeartbeat   time.Duration
-	started        time.Time     // on our clock, to within a second
-	distinct       time.Time     // until then, a restart might not change run
-	restarted      bool          // this instance has known an earlier run of the node
-	marker         atomic.Uint64 // see Voucher
-	run            Run
-	maxMessage     int
-	memoryQueue    int
-	maxDelay       time.Duration
-	maxHold        time.Duration
-	minFlush       time.Duration
-	messageTimeout time.Duration
+	tcp          string
+	broadcast    address // the HTTP address that the node gives nsqlookupd
+	mapped       bool    // the HTTP port that reaches the node is none that it knows of
+	maxHeartbeat time.Duration
+	started      time.Time // on our clock, to within a second
+	distinct     time.Time // until then, a restart might not change run
+	// These say that the node has had an earlier run, and that its marker has been read and set.
+	restarted, askedRestart, notedRestart atomic.Bool
+	marker                                atomic.Uint64 // see Voucher
+	run                                   Run
+	maxMessage                            int
+	memoryQueue                           int
+	maxDelay                              time.Duration
+	maxHold                               time.Duration
+	minFlush                              time.Duration
+	messageTimeout                        time.Duration
 
 	prepared sync.Map // topic → the *survey with which Prepare last ran
 }
@@ -227,7 +228,8 @@ func (n *Node) fetchLimits() (*limits, error) {
 	}
 	// A restart within one second looks like a new connection to a run that has just begun.
 	n.restarted = n.restarted || n.lastRun != Run{} && (l.run != n.lastRun || date.Unix() <= info.Started+1)
-	n.lastRun, l.restarted = l.run, n.restarted
+	n.lastRun = l.run
+	l.restarted.Store(n.restarted)
 	l.broadcast = address{host: dialable(info.Host), port: strconv.Itoa(cmp.Or(httpPort, info.HTTPPort))}
 
 	// The TCP port is the one that goes with the HTTP port: both are either those on

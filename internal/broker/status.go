@@ -19,6 +19,8 @@ const (
 	// damageMarker says that a write to disk has failed. nsqd itself reports that only
 	// until its next successful write.
 	damageMarker = "write-failed#ephemeral"
+	// restartMarker says that some instance has known an earlier run.
+	restartMarker = "restarted#ephemeral"
 
 	// settling is how long after a restart a node's disk queues are distrusted. If nsqd
 	// was killed before it had saved a queue's position, it garbles the next writes.
@@ -62,7 +64,7 @@ func (n *Node) Vouch(l wait.Limit) Voucher {
 		return Voucher{}
 	}
 	switch v := (Voucher{Run: p.limits.run}); {
-	case p.limits.restarted && time.Since(p.limits.started) < settling:
+	case time.Since(p.limits.started) < settling && n.hasRestarted(l, p.limits):
 	case time.Now().After(p.limits.distinct):
 		return v
 	default:
@@ -77,6 +79,30 @@ func (n *Node) Vouch(l wait.Limit) Voucher {
 		}
 	}
 	return Voucher{Run: Run{Node: p.limits.run.Node}}
+}
+
+// hasRestarted reports whether any instance is known to have seen an earlier run of the
+// node. It asks once for each connection.
+func (n *Node) hasRestarted(l wait.Limit, limits *limits) bool {
+	if !limits.restarted.Load() && !limits.askedRestart.Load() {
+		ctx, cancel := l.Within(httpTimeout)
+		defer cancel()
+		r, err := n.Record(ctx)
+		if err != nil || slices.Contains(r.Markers, restartMarker) {
+			limits.restarted.Store(true)
+		}
+		limits.askedRestart.Store(true)
+	}
+	return limits.restarted.Load()
+}
+
+// NoteRestart records that the node has had an earlier run, for this instance and for
+// those that connect later.
+func (n *Node) NoteRestart(ctx context.Context) {
+	if p := n.publisher.Load(); p != nil && time.Since(p.limits.started) < settling && !p.limits.notedRestart.Swap(true) {
+		p.limits.restarted.Store(true)
+		_ = n.mark(ctx, restartMarker) // the others may find out for themselves
+	}
 }
 
 func markerName(marker uint64) string { return strconv.FormatUint(marker, 16) + "#ephemeral" }

@@ -224,17 +224,21 @@ func (c *Collector) sweep() (left bool) {
 // poll samples the nodes while some copy stays, until ctx ends.
 func (c *Collector) poll(ctx context.Context) {
 	for wait.Sleep(ctx, c.Waits.poll(), nil) {
-		if !slices.ContainsFunc(c.list(), func(k *copied) bool { return time.Since(k.arrived) > c.Waits.poll()/2 }) {
+		copies := c.list()
+		if !slices.ContainsFunc(copies, func(k *copied) bool { return time.Since(k.arrived) > c.Waits.poll()/2 }) {
 			continue
 		}
 		var asking sync.WaitGroup
 		for _, n := range c.Cluster.Nodes() {
-			if node := n.Run().Node; node != 0 {
+			if run := n.Run(); run.Node != 0 {
 				asking.Go(func() {
+					if slices.ContainsFunc(copies, func(k *copied) bool { return k.original.Node == run.Node && k.original.Started != run.Started }) {
+						n.NoteRestart(ctx) // before anything is promoted to it
+					}
 					if s, err := c.sample(ctx, n, c.queue.Topic, c.queue.Channel); err == nil {
 						c.mu.Lock()
 						defer c.mu.Unlock()
-						c.rule.observe(node, s)
+						c.rule.observe(run.Node, s)
 					}
 				})
 			}
