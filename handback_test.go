@@ -143,7 +143,7 @@ func TestQueriesThatWaitForOneAnswerStayInNSQ(t *testing.T) {
 		}
 		return n
 	}
-	eventually(t, func() bool { return waiting() > 0 }, "some queries wait in NSQ")
+	eventually(t, func() bool { return waiting() > queries/4 }, "some queries wait in NSQ")
 	assert.Never(t, func() bool { return waiting() == 0 }, time.Second, 50*time.Millisecond)
 	open()
 	callers.Wait()

@@ -210,6 +210,20 @@ func TestNestedCallsSucceedOrNameTheirCycle(t *testing.T) {
 	})
 }
 
+func TestANestedCallGoesToAReplicaThatHasAWorker(t *testing.T) {
+	c := newCluster(t)
+	for range 2 {
+		a := c.Service("a")
+		handle(t, a, "work", relay(a, "help", func(payload string) (string, bool) { return "inner", payload != "inner" }), colony.Concurrency(1))
+	}
+	b, boss := c.Service("b"), c.Service("boss")
+	handle(t, b, "help", relay(b, "work", func(payload string) (string, bool) { return payload, true }))
+
+	for range 6 {
+		assert.Equal(t, "done", string(call(t, boss, message("work", "outer")).Payload))
+	}
+}
+
 func TestEndlessRecursionStops(t *testing.T) {
 	c := newCluster(t)
 	s := c.Service("a")

@@ -158,7 +158,7 @@ func (b *bundle) complete(n int) {
 		sub.engine.Window.Release(sub.credit, b.charge)
 	case b.tracked && b.partial.Load():
 		sub.engine.Ledger.Finish(b.numbersOf(b.jobsIn(finished)))
-	case b.call:
+	case b.call && time.Since(b.arrived) < sweepInterval: // its caller is unlikely to have sent another copy
 		sub.engine.Ledger.FinishQuietly(b.Numbers)
 	case b.tracked:
 		sub.engine.Ledger.Finish(b.Numbers)

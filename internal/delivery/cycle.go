@@ -4,6 +4,7 @@ import (
 	"context"
 	"slices"
 	"strings"
+	"sync/atomic"
 
 	"github.com/colonymq/colony/internal/wire"
 )
@@ -17,8 +18,9 @@ const MaxDepth = 64
 
 // A Caller is a running handler, as seen by a call that it makes.
 type Caller struct {
-	sub  *Subscription
-	path []string // the handlers that wait for this one, outermost first
+	sub   *Subscription
+	path  []string      // the handlers that wait for this one, outermost first
+	calls *atomic.Int32 // for which it waits; nil for an event, of which each call counts as a worker
 }
 
 // CallerKey is the key under which a handler's context has its Caller.
@@ -27,28 +29,40 @@ type CallerKey struct{}
 // CallerOf returns the handler whose context ctx is, or descends from.
 func CallerOf(ctx context.Context) (c Caller, ok bool) {
 	c, ok = ctx.Value(CallerKey{}).(Caller)
-	return c, ok
+	if ok && c.calls == nil {
+		return c, ctx.Done() != nil // or else the call has been detached from its handler
+	}
+	_, limited := ctx.Deadline()
+	return c, ok && (limited || ctx.Done() != nil)
 }
 
 // Caller returns the job's handler, for which the given ones are waiting.
-func (j *Job) Caller(path []string) Caller { return Caller{j.bundle.sub, path} }
+func (j *Job) Caller(path []string, calls *atomic.Int32) Caller {
+	return Caller{j.bundle.sub, path, calls}
+}
 
 // Path returns the handlers that wait for a call of this one.
 func (c Caller) Path() []string { return append(slices.Clip(c.path), c.sub.name) }
 
-// Wait adds delta to the number of calls for which the subscription's handlers wait.
-func (c Caller) Wait(delta int32) { c.sub.calling.Add(delta) }
-
-// breakCycles fails the requests that wait for a worker which is waiting for them. It is
-// called when no job has started for a while.
-func (sub *Subscription) breakCycles() {
-	if int(sub.calling.Load()) < sub.queue.workers {
-		return
+// Wait says that the handler begins to wait for a call, or with -1 that it has its answer.
+func (c Caller) Wait(delta int32) {
+	if c.calls == nil || c.calls.Add(delta) == max(delta, 0) {
+		c.sub.calling.Add(delta)
 	}
+}
+
+// breakCycles fails the requests that wait for a worker which is waiting for them, unless
+// another replica may yet take them. It is called when no job has started for a while,
+// and reports whether all workers are waiting for calls.
+func (sub *Subscription) breakCycles() (nested bool) {
+	if int(sub.calling.Load()) < sub.queue.workers {
+		return false
+	}
+	alone := sub.queue.alone()
 	q, cycles := sub.queue, map[*Job]string{}
 	for _, r := range q.pinWaiting() {
 		b := r.bundle
-		for i := r.first; i < len(b.jobs); i++ {
+		for i := r.first; i < len(b.jobs) && (alone || b.Hops > 1 || b.own()); i++ {
 			var e wire.Envelope
 			if e.Decode(b.Records[i]) == nil && e.Ask != 0 && slices.Contains(e.Path, sub.name) {
 				cycles[&b.jobs[i]] = strings.Join(append(e.Path[slices.Index(e.Path, sub.name):], sub.name), " → ")
@@ -73,6 +87,7 @@ func (sub *Subscription) breakCycles() {
 			}
 		}
 	}
+	return true
 }
 
 // pinWaiting pins and returns the bundles that have jobs which no worker has taken.

@@ -20,13 +20,15 @@ func (q *queue) rebalance() {
 	q.mu.Lock()
 	stuck := q.started == 0
 	q.unlock()
-	if stuck {
-		q.stuck()
-	}
+	nested := stuck && q.stuck()
 
 	now, alone := time.Now(), q.alone()
 	q.mu.Lock()
 	stuck = q.started == 0
+	if q.paused && nested { // the calls that no other replica has taken must come back, to fail
+		q.paused = false
+		q.setReady(1)
+	}
 	q.pace, q.started = max(q.started, q.pace/2), 0
 	for _, l := range q.lanes {
 		if len(l.bundles) > 0 && now.Sub(l.bundles[0].arrived) > tick {
@@ -58,7 +60,7 @@ func (q *queue) rebalance() {
 
 	q.mu.Lock()
 	defer q.unlock()
-	if !q.stopped.Load() && (q.waiting > 0 || slices.ContainsFunc(q.lanes, func(l *lane) bool { return l.isolated })) {
+	if !q.stopped.Load() && (q.waiting > 0 || q.paused && nested || slices.ContainsFunc(q.lanes, func(l *lane) bool { return l.isolated })) {
 		q.ticker.Reset(tick)
 	} else {
 		q.ticker = nil

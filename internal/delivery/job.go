@@ -27,8 +27,6 @@ type Delivery struct {
 	// was given up. Reason is empty for any other message.
 	Reason   string
 	Failures int
-	// Contended says that the job has taken the last free worker, which others want too.
-	Contended bool
 	// Cycle, if not empty, names the handlers that wait for each other and for this
 	// request. It has no worker, and must fail at once.
 	Cycle string
@@ -111,7 +109,7 @@ func (j *responded) Published(uint64, error) {
 
 // Resume has the next free worker run work on a job that an earlier Work has
 // left unsettled. Meanwhile the job occupies no worker.
-func (j *Job) Resume(work Work) { j.bundle.sub.queue.resume(task{job: j, work: work}) }
+func (j *Job) Resume(work Work) { j.bundle.sub.queue.resume(task{j, work}) }
 
 // EventFunc returns the Work that runs f and settles the job by its result.
 func EventFunc(f func(context.Context, *Delivery) error) Work {
@@ -142,7 +140,7 @@ func (sub *Subscription) work(t task, d *Delivery) {
 		return
 	}
 	d.ContentType, d.Job, d.From, d.Topic, d.Scope, d.Attempt = sub.contentType, t.job, b.from, b.topic, b.Scope, attempt
-	d.Shared, d.Contended = !b.own(), t.contended
+	d.Shared = !b.own()
 	if sub.deadLetters {
 		d.Ask, d.Scope, d.Attempt, d.Reason, d.Failures = 0, wire.ToAll, b.Attempts+1, b.Reason, b.Failures
 	}

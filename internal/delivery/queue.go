@@ -16,7 +16,7 @@ type queueConfig struct {
 	workers  int
 	work     func(task, *Delivery)
 	handBack func(jobs []*Job, size int)
-	stuck    func() // no job has started for a tick, though some wait
+	stuck    func() (nested bool) // see breakCycles
 	sweep    func(tracked []*bundle)
 	shared   bool        // the messages are the service's, not this instance's alone
 	alone    func() bool // no other replica could take them over
@@ -24,9 +24,8 @@ type queueConfig struct {
 
 // A task is a job for a worker. If work is nil, it goes to the handler.
 type task struct {
-	job       *Job
-	work      Work
-	contended bool // see Delivery
+	job  *Job
+	work Work
 }
 
 // A queue holds the bundles that a subscription has received. It has no

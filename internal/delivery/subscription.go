@@ -57,7 +57,7 @@ type Subscription struct {
 	queue      *queue
 	credit     *window.Credit // of the content type's backlog
 	passing    sync.WaitGroup // counts the goroutines that bring bundles from there
-	calling    atomic.Int32   // the calls for which its handlers wait
+	calling    atomic.Int32   // its workers that wait for a call
 	sawLater   atomic.Bool    // a bundle of a later format has been logged
 	sawPlain   atomic.Bool    // a multicast message without numbers has come
 

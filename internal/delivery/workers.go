@@ -64,7 +64,6 @@ func (q *queue) runWorker() {
 			continue
 		}
 		q.busy++
-		t.contended = q.busy == q.workers && (q.waiting > 0 || t.job.bundle.Hops > 0)
 		if q.hasWork() {
 			q.wakeWorker()
 		} else if q.busy < q.workers {

@@ -32,8 +32,9 @@ type Receivers struct {
 }
 
 func (in *Instance) receive(link *broker.Link, m *nsq.Message) {
+	replies := wire.IsKind(m.Body, wire.Replies) // after Dispatch, the buffer may be another's
 	switch err := in.Dispatch(m); {
-	case err == nil && wire.IsBundle(m.Body) && wire.KindOf(m.Body) == wire.Replies:
+	case err == nil && replies:
 		link.Recycle(m) // the responses have been copied out
 	case err != nil:
 		in.config.Logger.Warn("colony: dropped a message on the response topic", "error", err)

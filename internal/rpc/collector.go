@@ -22,12 +22,13 @@ type collector struct {
 	done   bool  // nothing more will be added
 	err    error // what the reader gets after the responses
 
-	forwarding bool      // a response has been taken, but the reader has no room for it yet
-	checked    bool      // it has been open at an earlier check
-	quietSince time.Time // zero if there has been news since the last check
-	replica    uint64    // if not 0, nobody but that instance has the request
-	resend     bool      // the owner is to send the request again
-	grants     []grant   // for the owner to send
+	forwarding    bool      // a response has been taken, but the reader has no room for it yet
+	checked       bool      // it has been open at an earlier check
+	quietSince    time.Time // zero if there has been news since the last check
+	replica       uint64    // if not 0, nobody but that instance has the request
+	straightSince time.Time // when a check first found that
+	resend        bool      // the owner is to send the request again
+	grants        []grant   // for the owner to send
 }
 
 // A grant answers a blocked responder. Without credit it tells it to stop.

@@ -44,11 +44,14 @@ func (c *requestContext) isCancelled() bool {
 }
 
 func (c *requestContext) Value(key any) any {
-	if key == (delivery.CallerKey{}) {
-		return c.in.job.Caller(c.in.path)
-	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
+	if key == (delivery.CallerKey{}) {
+		if c.finished {
+			return nil // the handler waits for nothing any more
+		}
+		return c.in.job.Caller(c.in.path, &c.in.calls)
+	}
 	if c.real != nil {
 		return c.real.Value(key) // lets package context attach children without a goroutine
 	}

@@ -8,6 +8,7 @@ import (
 
 	"github.com/colonymq/colony/internal/delivery"
 	"github.com/colonymq/colony/internal/names"
+	"github.com/colonymq/colony/internal/roster"
 	"github.com/colonymq/colony/internal/wire"
 )
 
@@ -109,7 +110,7 @@ func (c *collector) check(m members, now time.Time, maxSilence time.Duration) (w
 	} else if now.After(c.deadline) {
 		c.end(context.DeadlineExceeded)
 	} else {
-		c.checkBreaks(m)
+		c.checkBreaks(m, now)
 	}
 	return waiting
 }
@@ -149,12 +150,17 @@ func (c *collector) checkHandler(p *peer, m members, now time.Time) {
 }
 
 // checkBreaks has a call sent again if a connection has broken that its request may
-// have been on, or if the replica that it went to is gone.
-func (c *collector) checkBreaks(m members) {
+// have been on, or if the replica that it went to is gone or has long been silent.
+func (c *collector) checkBreaks(m members, now time.Time) {
+	if c.replica != 0 && c.straightSince.IsZero() {
+		c.straightSince = now
+	}
+	// Nothing shows whether a replica's inbox has overflowed, or its hand-back has failed.
+	lost := c.replica != 0 && (!m.Knows(c.replica) || m.SaidGoodbye(c.replica) || now.Sub(c.straightSince) >= roster.Lease)
 	for i := range c.peers {
 		if p := &c.peers[i]; p.token == 0 && !p.done {
 			breaks := m.Breaks(p.name)
-			p.breaks, c.resend = breaks, c.resend || breaks != p.breaks || c.replica != 0 && (!m.Knows(c.replica) || m.SaidGoodbye(c.replica))
+			p.breaks, c.resend = breaks, c.resend || breaks != p.breaks || lost
 		}
 	}
 }

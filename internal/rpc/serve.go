@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"sync/atomic"
 	"time"
 
 	"github.com/colonymq/colony/internal/delivery"
@@ -22,6 +23,7 @@ type incoming struct {
 	expires int64 // the caller's deadline in Unix nanoseconds, or 0
 	started int64 // when its handler did
 	path    []string
+	calls   atomic.Int32 // for which its handler waits
 }
 
 func (in *incoming) id() requestID { return requestID{in.to.Token, in.ask} }
@@ -60,7 +62,7 @@ func (ep *Endpoint) work(endless bool, start starter) delivery.Work {
 		left, waited := time.Duration(in.expires-in.started), time.Duration(in.started-d.Time)
 		switch {
 		case in.expires != 0 && left <= 0, ep.cancelled.has(in.id()):
-		case in.expires != 0 && d.Contended && took != nil && !took.fits(left, waited):
+		case in.expires != 0 && took != nil && !took.fits(left, waited) && !took.probe(in.started):
 			ep.Shed(d.ContentType, 1)
 		default:
 			start(d, in)

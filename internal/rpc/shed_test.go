@@ -45,3 +45,8 @@ func TestAHandlerIsSlowFromAMillisecondOn(t *testing.T) {
 	assert.False(t, after(ms/2).isSlow())
 	assert.True(t, after(2*ms).isSlow())
 }
+
+func TestOneRequestThatDoesNotFitRunsNowAndThen(t *testing.T) {
+	r, now := after(100*ms), epoch.UnixNano()
+	assert.Equal(t, []bool{true, false, true}, []bool{r.probe(now), r.probe(now + int64(time.Second)), r.probe(now + int64(2*time.Second))})
+}

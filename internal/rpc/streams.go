@@ -109,7 +109,8 @@ func (ss *streams) Published(id uint64, err error) {
 	switch {
 	case !errors.Is(err, roster.ErrGone):
 		st.end(err)
-	case len(st.peers) == 1 && st.peers[0].shared: // the sweep sends it to the other replicas
+	case len(st.peers) == 1 && st.peers[0].shared:
+		st.resend = true // to the other replicas
 	default:
 		st.end(fmt.Errorf("%w: %w", ErrResponderLost, err))
 	}

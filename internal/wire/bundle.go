@@ -144,8 +144,10 @@ func (b Bundle) Encode() []byte {
 // plain NSQ message.
 func IsBundle(body []byte) bool { return bytes.HasPrefix(body, []byte(Magic)) }
 
-// KindOf returns the kind of a bundle that [Decode] has accepted.
-func KindOf(body []byte) Kind { return Kind(body[headerAt]) }
+// IsKind reports whether a body is of a kind, provided that [Decode] accepts it.
+func IsKind(body []byte, k Kind) bool {
+	return IsBundle(body) && len(body) > headerAt && Kind(body[headerAt]) == k
+}
 
 // Decode checks a bundle and finds its records, without looking into them.
 func Decode(body []byte) (Bundle, error) {

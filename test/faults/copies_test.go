@@ -118,7 +118,7 @@ func TestNothingIsLostWithAnyOneNode(t *testing.T) {
 	each(t, cases, func(t *testing.T, f fault) {
 		var flags []string
 		if f.node == "returns whole" {
-			flags = append(flags, "--mem-queue-size=0")
+			flags = []string{"--mem-queue-size=0", "--sync-timeout=100ms"}
 		}
 		w := newWorld(t, 3, flags...)
 		s := newShop(w)
@@ -133,6 +133,9 @@ func TestNothingIsLostWithAnyOneNode(t *testing.T) {
 				app.stop()
 			}
 			s.send(sender)
+			if f.node == "returns whole" {
+				time.Sleep(500 * time.Millisecond) // nsqd garbles a disk queue that it has never synced
+			}
 
 			switch node.Kill(); f.node {
 			case "returns empty":
