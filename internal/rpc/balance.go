@@ -23,7 +23,7 @@ type balancer struct {
 // the fewest are open. But if the handler is quick, a burst of calls stays with one
 // replica while that can start them at once, so that they share a bundle.
 func (b *balancer) pick(c *roster.Consumer, quick bool, now time.Time) (token uint64) {
-	stay := quick && now.Sub(b.lastTime) < burst && b.load[b.last] < c.Workers
+	stay := quick && now.Sub(b.lastTime) < burst && b.load[b.last] > 0 && b.load[b.last] < c.Workers
 	for i := range c.Members {
 		m := c.Members[(b.turn+i)%len(c.Members)]
 		if stay && m.Token == b.last {

@@ -34,7 +34,7 @@ func TestIdleReplicasTakeTurns(t *testing.T) {
 	var b balancer
 	var tokens []uint64
 	for range 4 {
-		tokens = append(tokens, b.picks(1, true, burst)...)
+		tokens = append(tokens, b.picks(1, true, 0)...)
 		b.done(b.last)
 	}
 	assert.Equal(t, []uint64{1, 2, 3, 1}, tokens)
