@@ -189,6 +189,7 @@ func TestNestedCallsSucceedOrNameTheirCycle(t *testing.T) {
 			if payload == "together" {
 				arrived.Done()
 				arrived.Wait()
+				time.Sleep(200 * time.Millisecond) // in which prefetch stops asking for more
 			}
 			return "inner", payload != "inner"
 		}))

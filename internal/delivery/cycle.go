@@ -16,6 +16,9 @@ import (
 // MaxDepth is how many handlers may wait for one another in a chain of calls.
 const MaxDepth = 64
 
+// lookAheadAfter is the number of ticks after which a queue looks for such a request in nsqd.
+const lookAheadAfter = 5
+
 // A Caller is a running handler, as seen by a call that it makes.
 type Caller struct {
 	sub   *Subscription
@@ -46,18 +49,33 @@ func (c Caller) Path() []string { return append(slices.Clip(c.path), c.sub.name)
 
 // Wait says that the handler begins to wait for a call, or with -1 that it has its answer.
 func (c Caller) Wait(delta int32) {
-	if c.calls == nil || c.calls.Add(delta) == max(delta, 0) {
-		c.sub.calling.Add(delta)
+	if c.calls != nil && c.calls.Add(delta) != max(delta, 0) {
+		return
+	}
+	if q := c.sub.queue; int(c.sub.calling.Add(delta)) >= q.workers && delta > 0 {
+		q.mu.Lock()
+		defer q.unlock()
+		q.startTicker()
+	}
+}
+
+// lookAhead follows a tick. If all workers have long been waiting for calls, it asks nsqd
+// for more than they can start, since the call that they wait for may be among those.
+func (q *queue) lookAhead(nested bool) {
+	if q.nestedTicks++; !nested {
+		q.nestedTicks = 0
+	}
+	if q.nestedTicks >= lookAheadAfter && !q.paused && !q.full() {
+		for _, l := range q.lanes {
+			l.ready = max(l.ready, 2*l.inFlight+1)
+		}
 	}
 }
 
 // breakCycles fails the requests that wait for a worker which is waiting for them, unless
-// another replica may yet take them. It is called when no job has started for a while,
-// and reports whether all workers are waiting for calls.
-func (sub *Subscription) breakCycles() (nested bool) {
-	if int(sub.calling.Load()) < sub.queue.workers {
-		return false
-	}
+// another replica may yet take them. It is called when no job has started for a tick, and
+// all workers are waiting for calls.
+func (sub *Subscription) breakCycles() {
 	alone := sub.queue.alone()
 	q, cycles := sub.queue, map[*Job]string{}
 	for _, r := range q.pinWaiting() {
@@ -87,7 +105,6 @@ func (sub *Subscription) breakCycles() (nested bool) {
 			}
 		}
 	}
-	return true
 }
 
 // pinWaiting pins and returns the bundles that have jobs which no worker has taken.

@@ -20,7 +20,10 @@ func (q *queue) rebalance() {
 	q.mu.Lock()
 	stuck := q.started == 0
 	q.unlock()
-	nested := stuck && q.stuck()
+	nested := stuck && q.nested()
+	if nested {
+		q.stuck()
+	}
 
 	now, alone := time.Now(), q.alone()
 	q.mu.Lock()
@@ -54,13 +57,14 @@ func (q *queue) rebalance() {
 		q.paused = true // or else the hand-backs would come straight back here
 		q.setReady(0)
 	}
+	q.lookAhead(nested)
 	q.unlock()
 
 	q.giveUp(overdue, soon)
 
 	q.mu.Lock()
 	defer q.unlock()
-	if !q.stopped.Load() && (q.waiting > 0 || q.paused && nested || slices.ContainsFunc(q.lanes, func(l *lane) bool { return l.isolated })) {
+	if !q.stopped.Load() && (q.waiting > 0 || q.nested() || slices.ContainsFunc(q.lanes, func(l *lane) bool { return l.isolated })) {
 		q.ticker.Reset(tick)
 	} else {
 		q.ticker = nil

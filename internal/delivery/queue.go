@@ -11,12 +11,13 @@ import (
 )
 
 // queueConfig connects a queue to its subscription. The queue calls these
-// functions without its lock.
+// functions without its lock, except for nested.
 type queueConfig struct {
 	workers  int
 	work     func(task, *Delivery)
 	handBack func(jobs []*Job, size int)
-	stuck    func() (nested bool) // see breakCycles
+	nested   func() bool // all workers are waiting for calls; it only reads a counter
+	stuck    func()      // see breakCycles
 	sweep    func(tracked []*bundle)
 	shared   bool        // the messages are the service's, not this instance's alone
 	alone    func() bool // no other replica could take them over
@@ -46,10 +47,11 @@ type queue struct {
 	largest  int // the size of the largest bundle so far
 	draining bool
 
-	ticker  *time.Timer // nil unless it is running
-	started int         // envelopes that workers have taken since the last tick
-	pace    int         // envelopes per tick, lately
-	paused  bool        // RDY is 0 until a worker comes back
+	ticker      *time.Timer // nil unless it is running
+	started     int         // envelopes that workers have taken since the last tick
+	pace        int         // envelopes per tick, lately
+	nestedTicks int         // in a row, at which all workers have been waiting for calls
+	paused      bool        // RDY is 0 until a worker comes back
 	workerPool
 	parking
 }
@@ -123,10 +125,14 @@ func (q *queue) put(b *bundle) {
 			l.loneUntil = b.arrived.Add(longIsolation)
 		}
 	}
+	q.startTicker()
+	q.wakeWorker()
+}
+
+func (q *queue) startTicker() {
 	if q.ticker == nil {
 		q.ticker = time.AfterFunc(tick, q.rebalance)
 	}
-	q.wakeWorker()
 }
 
 // divert takes a bundle that is not to run. On a goroutine of its own, it gives

@@ -79,7 +79,8 @@ func newSubscription(e *Engine, contentType string, o Options, h Handler) *Subsc
 	sub.ctx, sub.cancel = context.WithCancel(context.WithValue(context.Background(), CallerKey{}, Caller{sub: sub}))
 	config := queueConfig{
 		workers: o.Concurrency, work: sub.work, handBack: sub.handBack, sweep: sub.sweep, stuck: sub.breakCycles, shared: !o.Broadcast,
-		alone: func() bool { return e.Roster.View().Replicas(e.Self.Name, contentType) <= 1 },
+		nested: func() bool { return int(sub.calling.Load()) >= sub.queue.workers },
+		alone:  func() bool { return e.Roster.View().Replicas(e.Self.Name, contentType) <= 1 },
 	}
 	if h.Reader != nil {
 		config.workers = 1
