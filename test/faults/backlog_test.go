@@ -87,6 +87,7 @@ func TestDirectEventsWaitForAConsumeThatIsBusyAndThenAway(t *testing.T) {
 }
 
 func TestAStalledReceiverMakesItsSenderWaitAndIsNamed(t *testing.T) {
+	long(t)
 	eachAlone(t, multicastAndDirect, func(t *testing.T, c cast) {
 		// The receiver holds 64 MiB. The sender offers four times that.
 		const size, held = 512 << 10, 128
@@ -125,6 +126,7 @@ func TestAStalledReceiverMakesItsSenderWaitAndIsNamed(t *testing.T) {
 }
 
 func TestADeadMulticastReceiverDelaysItsSenderOnce(t *testing.T) {
+	long(t)
 	eachAlone(t, map[string]func(*testbed.Process){
 		"killed": (*testbed.Process).Kill, "frozen": (*testbed.Process).Freeze,
 	}, func(t *testing.T, fault func(*testbed.Process)) {

@@ -160,6 +160,7 @@ func TestNothingIsLostWithAnyOneNode(t *testing.T) {
 
 // One test has the waits that users get.
 func TestABacklogOutlivesItsNodeWithTheUsualWaits(t *testing.T) {
+	long(t)
 	t.Parallel()
 	w := newWorld(t, 2)
 	w.waits = standby.WaitsOf(t.Context())

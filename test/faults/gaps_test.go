@@ -62,6 +62,7 @@ func TestASendersShutdownWaitsForNSQIfAReceiverLacksItsEvent(t *testing.T) {
 }
 
 func TestACancelledShutdownStillMakesDeadLettersOfALargeBacklog(t *testing.T) {
+	long(t)
 	const total, size = 3000, 16 << 10
 	w := newWorld(t, 1)
 	app, sender := w.open("app"), w.open("sender")

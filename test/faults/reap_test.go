@@ -31,6 +31,7 @@ func lasting(topics []testbed.TopicStats) map[string][]string {
 }
 
 func TestWhatDeadInstancesLeaveIsRemovedAndNothingElse(t *testing.T) {
+	long(t)
 	each(t, queueSizes, func(t *testing.T, flag string) {
 		const pairs = 15 // of which one is killed, and one shuts down
 		w := newWorld(t, 1, flag)

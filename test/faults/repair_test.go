@@ -54,6 +54,7 @@ func TestAReplicaThatWasOutOfTheRosterGetsWhatItMissed(t *testing.T) {
 }
 
 func TestAReplicaThatWasAwayTooLongLogsAndCountsWhatItMissed(t *testing.T) {
+	long(t)
 	t.Parallel()
 	const kept = 30 * time.Second // by a sender, for an instance that is out of the roster
 	w, link, counts := newWorld(t, 1), testbed.NewLink(t), new(counters)

@@ -153,6 +153,13 @@ func bothStyles(t *testing.T, test func(*testing.T, subscribe)) {
 	each(t, map[string]subscribe{"Handle": (*instance).handle, "Consume": (*instance).consume}, test)
 }
 
+// long skips a test under -short, because it waits for long or moves much data.
+func long(t *testing.T) {
+	if testing.Short() {
+		t.Skip("it is too long for -short")
+	}
+}
+
 // each runs a test for every case, in parallel.
 func each[Case any](t *testing.T, cases map[string]Case, test func(*testing.T, Case)) {
 	t.Parallel()
