@@ -13,7 +13,6 @@ import (
 // subscription, with the caller's deadline, cancelled when the handler returns or
 // the caller gives up. Most handlers never wait on it, so its channel and timer are made on demand.
 type requestContext struct {
-	parent   context.Context
 	deadline int64 // in Unix nanoseconds; 0 for none
 	in       *incoming
 	// shared says that other callers may be waiting for the response, so that the
@@ -33,7 +32,7 @@ func (c *requestContext) Err() error {
 	c.mu.Lock()
 	plain := c.real == nil && !c.finished
 	c.mu.Unlock()
-	if plain && c.parent.Err() == nil && !c.isCancelled() && (c.deadline == 0 || time.Now().UnixNano() < c.deadline) {
+	if plain && c.in.job.Context().Err() == nil && !c.isCancelled() && (c.deadline == 0 || time.Now().UnixNano() < c.deadline) {
 		return nil
 	}
 	return c.realize().Err()
@@ -55,16 +54,16 @@ func (c *requestContext) Value(key any) any {
 	if c.real != nil {
 		return c.real.Value(key) // lets package context attach children without a goroutine
 	}
-	return c.parent.Value(key)
+	return c.in.job.Context().Value(key)
 }
 
 func (c *requestContext) realize() context.Context {
 	c.mu.Lock()
 	made := c.real == nil
 	if made && c.deadline == 0 {
-		c.real, c.cancel = context.WithCancel(c.parent)
+		c.real, c.cancel = context.WithCancel(c.in.job.Context())
 	} else if made {
-		c.real, c.cancel = context.WithDeadline(c.parent, wire.Time(c.deadline))
+		c.real, c.cancel = context.WithDeadline(c.in.job.Context(), wire.Time(c.deadline))
 	}
 	ctx, finished := c.real, c.finished
 	c.mu.Unlock()

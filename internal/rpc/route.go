@@ -34,6 +34,7 @@ type Broker interface {
 
 // A shortcut says whether the calls for one address may skip its topic.
 type shortcut struct {
+	to             outbox.Address
 	service        *replicas
 	topic, channel string
 	slow           atomic.Bool // the last response has said that its handler is slow
@@ -69,7 +70,7 @@ func (ss *shortcuts) get(space names.Space, to outbox.Address, name string) *sho
 		return s
 	}
 
-	s = &shortcut{topic: space.Topic(to.ContentType), channel: names.Shared(name, to.ContentType)}
+	s = &shortcut{to: to, topic: space.Topic(to.ContentType), channel: names.Shared(name, to.ContentType)}
 	if to.Service != "" {
 		s.topic = space.Private(name, to.ContentType)
 	}
@@ -97,9 +98,14 @@ type pick struct {
 	counted  bool
 }
 
-// pick chooses the replica for a call with one consumer, if the call may go straight to it.
-func (ep *Endpoint) pick(l wait.Limit, to outbox.Address, c *roster.Consumer, now time.Time) pick {
-	s := ep.shortcuts.get(ep.Space, to, c.Members[0].Name)
+// choose picks the replica for a call with one consumer, if the call may go straight to it.
+func (st *Stream) choose(l wait.Limit, to outbox.Address, c *roster.Consumer, now time.Time) pick {
+	// A stream often serves one address again and again, which spares a lock that all share.
+	ep, s := st.endpoint, st.recent
+	if name := c.Members[0].Name; s == nil || s.to != to || s.service.name != name {
+		s = ep.shortcuts.get(ep.Space, to, name)
+		st.recent = s
+	}
 	switch {
 	case !ep.isOpen(l, s, now):
 		return pick{shortcut: s}

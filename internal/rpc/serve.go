@@ -76,7 +76,7 @@ func (ep *Endpoint) work(endless bool, start starter) delivery.Work {
 			Responder: Responder{endpoint: ep, to: d.From, ask: d.Ask, shared: d.Shared, endless: endless, runTime: took, credit: maxCredit},
 			job:       d.Job, expires: d.Deadline, path: d.Path,
 		}
-		in.ctx.parent, in.ctx.deadline, in.ctx.in = d.Job.Context(), d.Deadline, in
+		in.ctx.deadline, in.ctx.in = d.Deadline, in
 		if d.Attempt > 1 {
 			in.attempt = d.Attempt
 		}

@@ -31,6 +31,7 @@ type Request struct {
 type Stream struct {
 	endpoint *Endpoint
 	wakeup   wait.Wakeup // tells Next that the collector may have changed
+	recent   *shortcut   // of its last call; only its reader uses it
 
 	mu   sync.Mutex
 	id   uint64 // the correlation ID
@@ -116,7 +117,7 @@ func (st *Stream) publish(l wait.Limit, view *roster.View, req *Request, dest ou
 	}
 	var p pick
 	if consumer := soleConsumer(view, req); consumer != nil {
-		if p = ep.pick(l, req.To, consumer, req.Now); p.token != 0 {
+		if p = st.choose(l, req.To, consumer, req.Now); p.token != 0 {
 			to, req.CallType = outbox.Dest{Kind: wire.Calls, Service: dest.Service, Instance: p.token}, dest.ContentType
 		}
 	}
