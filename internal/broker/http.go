@@ -30,6 +30,7 @@ var (
 
 // An api is the HTTP side of an nsqd or nsqlookupd.
 type api struct {
+	listed bool // nsqlookupd has given the address
 	address
 	client *http.Client
 	hasTLS bool
@@ -107,7 +108,8 @@ func (a *api) do(ctx context.Context, method, path string, query url.Values, pay
 		return nil, date, err
 	}
 	req.Header["Idempotency-Key"] = nil // lets net/http repeat a POST that met a stale connection
-	req.Close = path == "/info"         // a load balancer shows itself only to new connections
+	// A load balancer shows itself only to new connections.
+	req.Close = path == "/info" && !a.listed
 	resp, err := a.client.Do(req)
 	if err != nil {
 		a.moved.Store(nil) // a restarted nsqd may have another HTTPS port

@@ -244,7 +244,9 @@ func (s *Subscription) open(ctx context.Context, n *Node, limits *limits) (*Link
 	if err != nil {
 		return nil, err
 	}
-	if s.feed.Essential {
+	// The check is dear to nsqd, and nobody answers heartbeats meanwhile. So it is made only
+	// for an address that nsqlookupd has not given, and not on a link with quick heartbeats.
+	if s.feed.Essential && n.tcpPort == 0 && s.feed.Heartbeat >= slowHeartbeat {
 		if err := n.checkRoute(c, limits, topic, channel); err != nil {
 			return nil, c.end(err)
 		}

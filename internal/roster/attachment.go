@@ -69,12 +69,19 @@ func (r *Roster) updateAttachments() {
 		r.view.Store(nil)
 		r.detached = time.Now()
 	}
-	// The other replicas of a cache must hear of a new node even if they are not on it.
-	if len(ended) > 0 || len(opened) > 0 && r.profileLocked().Cache {
-		for n := range ids {
-			if links[n] != nil { // or else the note would make them think that this instance is there
-				notes = append(notes, r.composeLocked(n, r.topic, wire.Note{}))
-			}
+	// Every peer gets each note, so there are as few as will do. Otherwise a colony that
+	// loses connections because it is overloaded would never recover.
+	self := r.profileLocked()
+	callersMustHear := len(ended) > 0 && slices.ContainsFunc(self.Subs, func(s wire.Sub) bool { return s.Shared })
+	for n := range ids {
+		broken := slices.ContainsFunc(ended, func(at *attachment) bool { return at.node == n })
+		switch {
+		case links[n] == nil: // a note would make the peers think that this instance is there
+		case callersMustHear && r.attachments[n] != nil:
+			callersMustHear = false
+			fallthrough
+		case broken && len(self.Subs) > 0, self.Cache && len(ended)+len(opened) > 0: // a cache's replicas compare their nodes
+			notes = append(notes, r.composeLocked(n, r.topic, wire.Note{}))
 		}
 	}
 	r.mu.Unlock()

@@ -14,6 +14,11 @@ import (
 	"github.com/colonymq/colony/internal/wire"
 )
 
+const (
+	askPerInstance = 10 * time.Millisecond
+	few            = 8
+)
+
 var errSilent = errors.New("it does not answer")
 
 // Collect waits until this instance has every multicast and direct message that
@@ -53,10 +58,12 @@ func (w *Window) askUntil(ctx context.Context, pending func(*roster.View) []uint
 		for _, token := range tokens {
 			w.post(token, wire.Control{Verb: wire.Closing})
 		}
-		if tries > 2 {
+		if tries > 2 && len(tokens) <= few {
 			w.Roster.PollSoon() // one of them may have died
 		}
-		pause, cancel := context.WithTimeout(ctx, wait.Backoff(time.Duration(5+len(tokens))*time.Millisecond, 2*tick, tries))
+		// When many are silent the colony is overloaded, and asking often would add to that.
+		least := time.Duration(1+len(tokens)) * askPerInstance
+		pause, cancel := context.WithTimeout(ctx, wait.Backoff(least, max(least, 2*tick), tries))
 		_ = w.changed.Until(wait.On(pause), done) // the loop asks again after a timeout
 		cancel()
 	}
