@@ -122,7 +122,8 @@ func TestLeavingAGatherCancelsItsRespondersButACallsFirstResponseDoesNot(t *test
 	})
 	boss := c.Service("boss")
 
-	for range boss.Gather(t.Context(), message("work", "x")) {
+	for _, err := range boss.Gather(t.Context(), message("work", "x")) {
+		require.NoError(t, err)
 		receive(t, started)
 		break
 	}
