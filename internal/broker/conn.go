@@ -42,6 +42,9 @@ type conn struct {
 	w           io.Writer // the socket, or TLS over it
 	r           *bufio.Reader
 	frame       []byte // the last that was read
+	skip        int    // bytes at its end that are still to come; see fill
+	buffer      int    // the size of nsqd's output buffer
+	leftover    leftover
 	maxFrame    int
 	maxReady    int
 	readTimeout time.Duration
@@ -52,11 +55,11 @@ type conn struct {
 	fail context.CancelCauseFunc
 }
 
-// dial connects and then sends first, if that is not nil. The connection ends
+// dial connects, and subscribes unless the topic is empty. The connection ends
 // with ctx.
-func (n *Node) dial(ctx context.Context, limits *limits, interval time.Duration, first *nsq.Command) (*conn, error) {
+func (n *Node) dial(ctx context.Context, limits *limits, interval time.Duration, topic, channel string) (*conn, error) {
 	interval = min(interval, limits.maxHeartbeat)
-	c := &conn{maxFrame: limits.maxMessage + frameOverhead, readTimeout: interval * 5 / 2, opened: time.Now()}
+	c := &conn{buffer: limits.outputBuffer(topic), maxFrame: limits.maxMessage + frameOverhead, readTimeout: interval * 5 / 2, opened: time.Now()}
 	c.life, c.fail = context.WithCancelCause(ctx)
 	timeout := time.AfterFunc(handshakeTimeout, func() { c.fail(errors.New("no answer to the handshake")) })
 	defer timeout.Stop()
@@ -69,9 +72,9 @@ func (n *Node) dial(ctx context.Context, limits *limits, interval time.Duration,
 	n.cluster.running.Go(c.watch)
 
 	err = c.handshake(n, interval, limits)
-	if err == nil && first != nil {
+	if err == nil && topic != "" {
 		timeout.Reset(subscribeTimeout)
-		_, err = c.roundTrip(first)
+		_, err = c.roundTrip(nsq.Subscribe(limits.name(topic), limits.name(channel)))
 	}
 	if err != nil {
 		return nil, c.end(err)
@@ -88,12 +91,8 @@ func (c *conn) handshake(n *Node, interval time.Duration, limits *limits) error 
 		"tls_v1":              config.TLS != nil,
 		"heartbeat_interval":  interval.Milliseconds(),
 		"msg_timeout":         limits.messageTimeout.Milliseconds(),
-		// With a large buffer, a lone message waits for nsqd's flush timer. With no
-		// buffer, each message takes three writes. With the smallest buffer, a
-		// message of wire.MinSize bytes overflows it twice and leaves at once, in
-		// two writes. Only a shorter plain message waits, and then for the shortest
-		// timeout that nsqd allows.
-		"output_buffer_size":    64,
+		"output_buffer_size":  c.buffer,
+		// Only a short message that nobody has padded waits for this.
 		"output_buffer_timeout": limits.minFlush.Milliseconds(),
 	})
 	if err != nil {
@@ -179,17 +178,19 @@ func (c *conn) roundTrip(cmd *nsq.Command) ([]byte, error) {
 // read returns the next frame, in a pooled buffer that is also in c.frame until the
 // next read.
 func (c *conn) read() (kind int32, data []byte, err error) {
-	prefix, err := c.r.Peek(4)
+	prefix, err := c.r.Peek(c.skip + 4)
 	if err != nil {
 		return 0, nil, err
 	}
+	_, _ = c.r.Discard(c.skip) // they are in the buffer
+	prefix, c.skip = prefix[c.skip:], 0
 	size := int64(binary.BigEndian.Uint32(prefix))
 	if size > int64(c.maxFrame) {
 		return 0, nil, fmt.Errorf("a frame of %d bytes exceeds nsqd's limit; is this nsqd's TCP port?", size)
 	}
 	frame := pool.Get(4 + int(size))
 	c.frame = frame
-	if _, err := io.ReadFull(c.r, frame); err != nil {
+	if err := c.fill(frame); err != nil {
 		return 0, nil, err
 	}
 	// A process that wakes from a long pause finds old frames waiting. They do not

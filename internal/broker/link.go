@@ -107,7 +107,7 @@ func (l *Link) OnFinish(m *nsq.Message) {
 	if !l.release(m.ID) {
 		return
 	}
-	put(l.out, nsq.Finish(m.ID))
+	l.out.Write(append(append(append(l.out.AvailableBuffer(), "FIN "...), m.ID[:]...), '\n')) // nsq.Finish would allocate
 	l.unsent++
 	switch {
 	case 2*(len(l.inFlight)+l.unsent) > l.ready: // nsqd may soon need the room
@@ -202,6 +202,7 @@ func (l *Link) serve() error {
 			if err != nil {
 				return l.end(err)
 			}
+			l.flushLeftover()
 			l.deliver(m)
 		case kind == nsq.FrameTypeError:
 			// E_FIN_FAILED and its kin mean that a message had timed out, and

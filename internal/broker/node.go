@@ -71,7 +71,7 @@ type limits struct {
 	marker                                atomic.Uint64 // see Voucher
 	run                                   Run
 	maxMessage                            int
-	memoryQueue                           int
+	memoryQueue, maxBuffer                int
 	maxDelay                              time.Duration
 	maxHold                               time.Duration
 	minFlush                              time.Duration
@@ -167,7 +167,7 @@ func (n *Node) connect() (*publisher, error) {
 	limits, err := n.fetchLimits()
 	var c *conn
 	if err == nil {
-		c, err = n.dial(n.ctx, limits, slowHeartbeat, nil)
+		c, err = n.dial(n.ctx, limits, slowHeartbeat, "", "")
 	}
 	switch {
 	case err == nil:
@@ -207,6 +207,7 @@ func (n *Node) fetchLimits() (*limits, error) {
 	l := &limits{
 		maxMessage:   int(setting("max_msg_size")),
 		memoryQueue:  int(setting("mem_queue_size")),
+		maxBuffer:    int(setting("max_output_buffer_size")),
 		maxDelay:     time.Duration(min(setting("max_req_timeout"), optional("max_defer_timeout", math.MaxInt64))),
 		minFlush:     time.Duration(setting("min_output_buffer_timeout")),
 		maxHold:      time.Duration(setting("max_msg_timeout")),

@@ -6,8 +6,6 @@ import (
 	"fmt"
 	"net/url"
 
-	"github.com/nsqio/go-nsq"
-
 	"github.com/colonymq/colony/internal/wait"
 )
 
@@ -24,7 +22,7 @@ func (n *Node) Tap(feed Feed) (*Tap, error) {
 	if p == nil {
 		return nil, n.wrapError(errDown)
 	}
-	c, err := n.dial(n.ctx, p.limits, slowHeartbeat, nsq.Subscribe(p.limits.name(feed.Topic), p.limits.name(feed.Channel)))
+	c, err := n.dial(n.ctx, p.limits, slowHeartbeat, feed.Topic, feed.Channel)
 	if err != nil {
 		return nil, n.wrapError(err)
 	}

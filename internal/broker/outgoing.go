@@ -1,8 +1,12 @@
 package broker
 
 import (
+	"encoding/binary"
 	"io"
 	"net"
+	"strconv"
+
+	"github.com/colonymq/colony/internal/wire"
 )
 
 const (
@@ -21,15 +25,27 @@ type outgoing struct {
 	size   int
 }
 
-func (o *outgoing) Write(p []byte) (int, error) {
-	o.size += len(p)
-	if len(p) < largeBody {
-		o.small = append(o.small, p...)
+// publish adds the command for a message. If that is a bundle, it is padded to a size.
+func (o *outgoing) publish(topic string, m Message, size int) {
+	b := o.small
+	if m.Delay > 0 {
+		b = strconv.AppendInt(append(append(append(b, "DPUB "...), topic...), ' '), m.Delay.Milliseconds(), 10)
 	} else {
-		o.pieces, o.cut = append(o.pieces, o.small[o.cut:], p), len(o.small)
+		b = append(append(b, "PUB "...), topic...)
 	}
-	return len(p), nil
+	b = append(b, '\n', 0, 0, 0, 0)
+	start := len(b)
+	if size < largeBody {
+		b = wire.Pad(b, m.Body, size)
+		size = len(b) - start
+	} else {
+		o.pieces, o.cut = append(o.pieces, b[o.cut:], m.Body), start
+	}
+	binary.BigEndian.PutUint32(b[start-4:], uint32(size))
+	o.small, o.size = b, o.size+start-len(o.small)+size
 }
+
+func (o *outgoing) nop() { o.small, o.size = append(o.small, "NOP\n"...), o.size+4 }
 
 // flush writes everything, and leaves o empty.
 func (o *outgoing) flush(w io.Writer) (err error) {

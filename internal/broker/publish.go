@@ -163,7 +163,7 @@ func (n *Node) enqueue(topic string, messages []Message, r *Receipt) (p *publish
 	if refused := n.refusals.get(topic); refused.err != nil && time.Since(refused.at) < refusalPause {
 		return nil, false, refused.err
 	}
-	name := p.limits.name(topic)
+	name, buffer := p.limits.name(topic), p.limits.outputBuffer(topic)
 
 	p.mu.Lock()
 	defer p.mu.Unlock()
@@ -176,11 +176,9 @@ func (n *Node) enqueue(topic string, messages []Message, r *Receipt) (p *publish
 	for _, m := range messages {
 		if m.Delay > 0 {
 			// nsqd counts whole milliseconds; round up, so as not to be early.
-			delay := min(m.Delay, p.limits.maxDelay-time.Millisecond) + time.Millisecond
-			put(p.out, nsq.DeferredPublish(name, delay, m.Body))
-		} else {
-			put(p.out, nsq.Publish(name, m.Body))
+			m.Delay = min(m.Delay, p.limits.maxDelay-time.Millisecond) + time.Millisecond
 		}
+		p.out.publish(name, m, paddedSize(len(m.Body), buffer))
 		p.pending = append(p.pending, command{topic, r})
 	}
 	return p, p.claimFlush(), nil
@@ -236,7 +234,7 @@ func (p *publisher) listen() error {
 func (p *publisher) nop() {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	put(p.out, nsq.Nop())
+	p.out.nop()
 	if p.claimFlush() {
 		go p.flush()
 	}

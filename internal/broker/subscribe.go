@@ -239,15 +239,14 @@ func (s *Subscription) maintainLink(ctx context.Context, n *Node, t *linkState) 
 }
 
 func (s *Subscription) open(ctx context.Context, n *Node, limits *limits) (*Link, error) {
-	topic, channel := limits.name(s.feed.Topic), limits.name(s.feed.Channel)
-	c, err := n.dial(ctx, limits, s.feed.Heartbeat, nsq.Subscribe(topic, channel))
+	c, err := n.dial(ctx, limits, s.feed.Heartbeat, s.feed.Topic, s.feed.Channel)
 	if err != nil {
 		return nil, err
 	}
 	// The check is dear to nsqd, and nobody answers heartbeats meanwhile. So it is made only
 	// for an address that nsqlookupd has not given, and not on a link with quick heartbeats.
 	if s.feed.Essential && n.tcpPort == 0 && s.feed.Heartbeat >= slowHeartbeat {
-		if err := n.checkRoute(c, limits, topic, channel); err != nil {
+		if err := n.checkRoute(c, limits, limits.name(s.feed.Topic), limits.name(s.feed.Channel)); err != nil {
 			return nil, c.end(err)
 		}
 	}

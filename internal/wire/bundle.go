@@ -25,6 +25,8 @@ const (
 	// MinSize is the size to which a bundle is padded, with empty records, so
 	// that nsqd's output buffer never holds one back.
 	MinSize = 96
+	// PadStep is the size of an empty record.
+	PadStep = 4
 
 	checksumAt = len(Magic) + 1
 	headerAt   = checksumAt + 4
@@ -131,6 +133,19 @@ func Seal(b []byte) []byte {
 	return b
 }
 
+// Pad appends a body to b. If that is a bundle, it adds empty records until the bundle
+// has at least the given size.
+func Pad(b, body []byte, size int) []byte {
+	start := len(b)
+	if b = append(b, body...); len(body) >= size || len(body) < headerAt || !IsBundle(body) {
+		return b
+	}
+	b = append(b, make([]byte, (size-len(body)+PadStep-1)/PadStep*PadStep)...)
+	sum := crc32.Update(binary.LittleEndian.Uint32(body[checksumAt:]), castagnoli, b[start+len(body):])
+	binary.LittleEndian.PutUint32(b[start+checksumAt:], sum)
+	return b
+}
+
 // Encode returns the bundle as the body of an NSQ message.
 func (b Bundle) Encode() []byte {
 	body := b.Begin(nil)
@@ -144,6 +159,12 @@ func (b Bundle) Encode() []byte {
 // plain NSQ message.
 func IsBundle(body []byte) bool { return bytes.HasPrefix(body, []byte(Magic)) }
 
+// IsIntact reports whether body is a bundle with the right checksum.
+func IsIntact(body []byte) bool {
+	return IsBundle(body) && len(body) >= headerAt &&
+		binary.LittleEndian.Uint32(body[checksumAt:]) == crc32.Checksum(body[headerAt:], castagnoli)
+}
+
 // IsKind reports whether a body is of a kind, provided that [Decode] accepts it.
 func IsKind(body []byte, k Kind) bool {
 	return IsBundle(body) && len(body) > headerAt && Kind(body[headerAt]) == k
@@ -154,7 +175,7 @@ func Decode(body []byte) (Bundle, error) {
 	switch {
 	case !IsBundle(body) || len(body) < headerAt:
 		return Bundle{}, fmt.Errorf("%w: no header", ErrCorrupt)
-	case binary.LittleEndian.Uint32(body[checksumAt:]) != crc32.Checksum(body[headerAt:], castagnoli):
+	case !IsIntact(body):
 		return Bundle{}, fmt.Errorf("%w: wrong checksum", ErrCorrupt)
 	case body[len(Magic)] > Version:
 		return Bundle{}, fmt.Errorf("%w (%d; this release reads %d)", ErrLater, body[len(Magic)], Version)
@@ -174,19 +195,19 @@ func Decode(body []byte) (Bundle, error) {
 		b.decode(&r)
 	}
 
-	count := 0
-	for ahead := r; len(ahead.rest) > 0; {
+	count, ahead := 0, r
+	for len(ahead.rest) > 0 {
 		if len(ahead.record()) > 0 {
 			count++
 		}
 	}
 	b.Records = make([][]byte, 0, count)
-	for len(r.rest) > 0 {
+	for len(b.Records) < count {
 		if record := r.record(); len(record) > 0 {
 			b.Records = append(b.Records, record)
 		}
 	}
-	if r.bad || !b.cover(count) {
+	if ahead.bad || !b.cover(count) {
 		return Bundle{}, errField
 	}
 	return b, nil
