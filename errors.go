@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"runtime/debug"
+	"time"
 
 	"github.com/colonymq/colony/internal/broker"
 	"github.com/colonymq/colony/internal/delivery"
@@ -40,9 +41,10 @@ const (
 )
 
 // An Error is a responder's failure as its caller sees it; errors.As finds it.
-// A handler that returns one, even wrapped, chooses both fields. Any other
-// error arrives as its text with an empty Code. colony's own codes are "panic",
-// "too_large", "cycle" and, from [JSON], "bad_request".
+// A handler that returns one chooses both fields. If it wraps one in further
+// words, the Code stays and Text is the whole text. Any other error arrives as
+// its text with an empty Code. colony's own codes are "panic", "too_large",
+// "cycle" and, from [JSON] and [Service.HandleBatch], "bad_request".
 type Error struct{ Code, Text string }
 
 func (e *Error) Error() string {
@@ -62,13 +64,17 @@ func (e *Error) Is(target error) bool {
 
 // failureOf returns the form in which an error crosses the wire.
 func failureOf(err error) *rpc.Failure {
+	text := fmt.Sprint(err) // fmt survives an Error method that panics
 	if e, ok := errors.AsType[*Error](err); ok && e != nil {
-		return &rpc.Failure{Code: e.Code, Text: e.Text}
+		if text == e.Error() {
+			text = e.Text
+		}
+		return &rpc.Failure{Code: e.Code, Text: text}
 	}
 	if errors.Is(err, ErrTooLarge) {
-		return &rpc.Failure{Code: codeTooLarge, Text: err.Error()}
+		return &rpc.Failure{Code: codeTooLarge, Text: text}
 	}
-	return &rpc.Failure{Text: fmt.Sprint(err)} // fmt survives an Error method that panics
+	return &rpc.Failure{Text: text}
 }
 
 // Permanent marks a handler's error as one that a retry cannot cure: the event
@@ -80,12 +86,37 @@ func Permanent(err error) error {
 	return delivery.Permanent{Err: err}
 }
 
+// RetryAfter marks a handler's error so that the event runs again after d, in place
+// of the next delay of [Retry]. It uses an attempt like any failure, and the event
+// keeps its sender and MessageID. RetryAfter(nil, d) is nil. With a negative d, the
+// error says so, and the usual delay applies. For a request, d has no effect.
+func RetryAfter(err error, d time.Duration) error {
+	switch {
+	case err == nil:
+		return nil
+	case d < 0:
+		return fmt.Errorf("colony: RetryAfter has a negative delay (%v): %w", d, err)
+	}
+	return delivery.RetryAfter{Err: err, Delay: d}
+}
+
 // recovered, when deferred, turns a panic in users' code into an error.
 func (s *Service) recovered(err *error) {
 	if v := recover(); v != nil {
-		*err = &Error{codePanic, fmt.Sprint(v)}
-		s.log.Error("colony: a handler panicked", "panic", fmt.Sprint(v), "stack", string(debug.Stack()))
+		*err = s.panicked(v)
 	}
+}
+
+// recoveredFrom is recovered for the handler of a message.
+func (s *Service) recoveredFrom(m *Message, err *error) {
+	if v := recover(); v != nil {
+		*err = s.panicked(v, "content_type", m.ContentType, "message_id", m.MessageID)
+	}
+}
+
+func (s *Service) panicked(v any, attrs ...any) error {
+	s.log.Error("colony: a handler panicked", append(attrs, "panic", fmt.Sprint(v), "stack", string(debug.Stack()))...)
+	return &Error{codePanic, fmt.Sprint(v)}
 }
 
 // failure gives an error the form in which methods return it. A timeout gains

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"time"
 
 	"github.com/colonymq/colony/internal/delivery"
@@ -35,8 +36,8 @@ type options = delivery.Options
 // except that a topic without any subscriber keeps its messages for the next.
 func Broadcast() Option { return func(o *options) { o.Broadcast = true } }
 
-// Concurrency sets how many messages Handle runs at once. The default is 64.
-// Consume always has one reader.
+// Concurrency sets how many messages Handle runs at once, or how many batches
+// HandleBatch does. The default is 64. Consume always has one reader.
 func Concurrency(n int) Option { return func(o *options) { o.Concurrency = n } }
 
 // Retry sets how often a failing event runs in all before it becomes a dead
@@ -46,6 +47,16 @@ func Concurrency(n int) Option { return func(o *options) { o.Concurrency = n } }
 func Retry(attempts int, base time.Duration) Option {
 	return func(o *options) { o.Attempts, o.Backoff = attempts, base }
 }
+
+// Timeout limits one run of an event handler, or of a batch. After d its context
+// ends, and the run counts as a failed attempt, whatever it returns. A handler
+// that has not returned a second or so later is not waited for, but keeps its
+// share of [Concurrency] until it does.
+//
+// The default, for which 0 stands, is just under nsqd's --max-msg-timeout (15
+// minutes); d may be longer than that. A request has its caller's deadline instead.
+// Consume has no context, and refuses this option.
+func Timeout(d time.Duration) Option { return func(o *options) { o.Timeout = d } }
 
 func newOptions(opts []Option) (options, error) {
 	o := options{Concurrency: 64, Attempts: 10, Backoff: time.Second}
@@ -61,21 +72,24 @@ func newOptions(opts []Option) (options, error) {
 		return o, fmt.Errorf("option Retry needs at least 1 attempt, not %d", o.Attempts)
 	case o.Backoff < 0:
 		return o, fmt.Errorf("option Retry has a negative delay (%v)", o.Backoff)
+	case o.Timeout < 0:
+		return o, fmt.Errorf("option Timeout is negative (%v)", o.Timeout)
 	}
 	return o, nil
 }
 
-// Handle runs f for each message of a content type, until Shutdown. It returns
-// once the handler is live: every publish, call or gather that starts later,
-// anywhere, reaches it.
+// Handle runs f for each message of a content type, until Shutdown or Unhandle. It
+// returns once the handler is live: every publish, call or gather that starts
+// later, anywhere, reaches it.
 //
 // From the first Handle on, the service gets every message at one of its
 // replicas, at least once, even those published while it is down. Only a crash,
 // of a replica or an nsqd, repeats one. [Broadcast] changes that.
 //
-// For an event, ctx has no deadline. An error or panic retries that message
-// alone, for this service alone. A [Permanent] error or the last attempt makes
-// it a dead letter; see [Retry] and [DeadLetters].
+// For an event, ctx ends as [Timeout] says, and has a deadline only with that
+// option. An error or panic retries that message alone, for this service alone.
+// A [Permanent] error or the last attempt makes it a dead letter; see [Retry],
+// [RetryAfter] and [DeadLetters].
 //
 // For a request, ctx has the caller's deadline, and ends if the caller cancels. For
 // a cached query, which others may be waiting for, it lasts at least Config.Timeout.
@@ -93,7 +107,7 @@ func (s *Service) Handle(contentType string, f Func, opts ...Option) error {
 			ctx, m.Header, end = s.observer.Begin(ctx, Activity{s.Name, Handling, m})
 			defer func() { end(err) }()
 		}
-		defer s.recovered(&err)
+		defer s.recoveredFrom(&m, &err)
 		return f(ctx, m)
 	}
 	_, err := s.subscribe(contentType, opts, delivery.Handler{
@@ -106,10 +120,88 @@ func (s *Service) Handle(contentType string, f Func, opts ...Option) error {
 	return s.failure("handle", contentType, err)
 }
 
+// HandleBatch is [Service.Handle] for events that are best handled many at a time,
+// as in a bulk insert. f gets up to size of them, which may be 1 to 100,000, no
+// later than wait after the first has arrived if a worker is free. It owns the
+// slice. The events are finished only when f returns nil, so a crash loses none.
+// [Concurrency] counts batches, and Shutdown runs a partial one.
+//
+// If f fails, the batch is split and its parts run again, so f should apply all
+// its events or none. Only an event that fails alone uses an attempt, or becomes
+// a dead letter. While no run succeeds, as when a database is down, the runs slow
+// down to one per second, or per first delay of [Retry] if that is shorter.
+// A [Permanent] error does not slow them, and [RetryAfter] delays the parts.
+//
+// A batch runs early if it holds 128 MiB, or if NSQ would deliver no more before
+// it has run. A request for the content type gets an [Error] with the code
+// "bad_request".
+func (s *Service) HandleBatch(contentType string, size int, wait time.Duration, f func(context.Context, []Message) error, opts ...Option) (err error) {
+	switch {
+	case f == nil:
+		err = errNilHandler
+	case size < 1 || size > delivery.MaxBatch:
+		err = fmt.Errorf("the batch size must be from 1 to %d, not %d", delivery.MaxBatch, size)
+	case wait < 0:
+		err = fmt.Errorf("the wait for a batch is negative (%v)", wait)
+	default:
+		_, err = s.subscribe(contentType, opts, delivery.Handler{
+			Request: s.rpc.Func(refuseRequest),
+			Batching: &delivery.Batching{
+				Size: size, Wait: wait, New: func(n int) delivery.Batch { return &batch{s, f, make([]Message, 0, n)} },
+			},
+		})
+	}
+	return s.failure("handle", contentType, err)
+}
+
+func refuseRequest(_ context.Context, d *delivery.Delivery, _ *rpc.Responder) ([]byte, error) {
+	return nil, &Error{codeBadRequest, fmt.Sprintf("%.200q has a batch handler, which takes no requests; send it with Publish", d.ContentType)}
+}
+
+// A batch is the messages for one run of a HandleBatch function.
+type batch struct {
+	s  *Service
+	f  func(context.Context, []Message) error
+	ms []Message
+}
+
+func (b *batch) Add(d *delivery.Delivery) {
+	b.ms = slices.Grow(b.ms, 1)[:len(b.ms)+1]
+	b.s.receive(&b.ms[len(b.ms)-1], d, nil)
+}
+
+func (b *batch) Run(ctx context.Context) (err error) {
+	if b.s.observer != nil {
+		end := b.s.beginBatch(ctx, b.ms)
+		defer func() { end(err) }()
+	}
+	first := b.ms[0] // f may change the slice
+	defer b.s.recoveredFrom(&first, &err)
+	return b.f(ctx, b.ms)
+}
+
+// Unhandle stops the handler of a content type, and drains it as [Service.Shutdown]
+// does: running handlers get until ctx ends (or Config.Timeout, if that has no
+// deadline), and unicast messages that have not started go to other replicas, or
+// wait in NSQ. If no replica handles the type any more, calls get [ErrNoResponders].
+// Multicast and direct events that await a retry become dead letters after 10 s.
+//
+// Once Unhandle has returned, even with ctx's error, Handle may be called again.
+// If that handler calls Unhandle with its own context, Unhandle does not wait for
+// the running handlers, which get Config.Timeout. The channel of a Consume is
+// closed; to stop from within, its handler need only return.
+func (s *Service) Unhandle(ctx context.Context, contentType string) error {
+	err := s.invalid
+	if err == nil {
+		err = s.delivery.Unsubscribe(ctx, contentType)
+	}
+	return s.failure("unhandle", contentType, err)
+}
+
 // Consume gives h the messages of a content type on a channel, and returns h's
 // error, which it also logs. After that it may be called again. The channel
 // closes at Shutdown, so h should range over it. Delivery is as for
-// [Service.Handle], and so are the options.
+// [Service.Handle], and so are the options, except for [Timeout].
 //
 // A message is finished when h comes back for the next one, or returns nil. If
 // h returns an error or panics, or the process dies first, the message that it
@@ -168,6 +260,9 @@ func (s *Service) subscribe(contentType string, opts []Option, h delivery.Handle
 	}
 	if contentType == "" {
 		return nil, errNoContentType
+	}
+	if h.Reader != nil && o.Timeout != 0 {
+		return nil, errors.New("option Timeout needs a handler with a context; use Handle")
 	}
 	l, err := s.ready(s.accepting)
 	if err == nil {

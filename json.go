@@ -14,16 +14,73 @@ func JSON[In, Out any](f func(context.Context, In) (Out, error)) Func {
 		return nil
 	}
 	return func(ctx context.Context, m Message) ([]byte, error) {
-		var in In
-		if err := unmarshal(m.Payload, &in); err != nil {
-			return nil, Permanent(&Error{codeBadRequest, "decoding the JSON payload: " + err.Error()})
+		c, err := decodeJSON[In](ctx, &m)
+		if err != nil {
+			return nil, err
 		}
-		out, err := f(ctx, in)
+		out, err := f(c, c.in)
 		if err != nil || m.asked == nil {
 			return nil, err
 		}
 		return json.Marshal(out)
 	}
+}
+
+// OnJSON is [JSON] for a function without a result, such as the handler of an
+// event. A request gets an empty response.
+func OnJSON[In any](f func(context.Context, In) error) Func {
+	if f == nil {
+		return nil
+	}
+	return func(ctx context.Context, m Message) ([]byte, error) {
+		c, err := decodeJSON[In](ctx, &m)
+		if err != nil {
+			return nil, err
+		}
+		return nil, f(c, c.in)
+	}
+}
+
+// MessageFrom returns the message that a [JSON] or [OnJSON] function is handling,
+// given its context or one derived from that. Otherwise it reports false.
+func MessageFrom(ctx context.Context) (Message, bool) {
+	if m, ok := ctx.Value(messageKey{}).(*Message); ok {
+		return *m, true
+	}
+	return Message{}, false
+}
+
+type messageKey struct{}
+
+// A jsonContext carries a message. The decoded payload shares its allocation.
+type jsonContext[In any] struct {
+	context.Context
+	m  Message
+	in In
+}
+
+func (c *jsonContext[In]) Value(key any) any {
+	if key == (messageKey{}) {
+		return &c.m
+	}
+	return c.Context.Value(key)
+}
+
+func decodeJSON[In any](ctx context.Context, m *Message) (*jsonContext[In], error) {
+	c := &jsonContext[In]{Context: ctx, m: *m}
+	if err := unmarshal(m.Payload, &c.in); err != nil {
+		return nil, Permanent(&Error{codeBadRequest, "decoding the JSON payload: " + err.Error()})
+	}
+	return c, nil
+}
+
+// PublishJSON is [Service.Publish] for one event, with v encoded as JSON.
+func PublishJSON(ctx context.Context, s *Service, contentType string, v any) error {
+	payload, err := json.Marshal(v)
+	if err != nil {
+		return s.failure("publish", contentType, fmt.Errorf("encoding the event: %w", err))
+	}
+	return s.Publish(ctx, s.NewMessage(contentType, payload))
 }
 
 // CallJSON is [Service.Call] with in encoded as JSON and the response decoded

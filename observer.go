@@ -33,7 +33,7 @@ const (
 	Calling    Operation = "call"    // until Call returns
 	Gathering  Operation = "gather"  // until the loop ends
 	Requesting Operation = "request" // until nsqd has accepted the request
-	Handling   Operation = "handle"  // while a Func runs
+	Handling   Operation = "handle"  // while a Func runs, or a batch that has the message
 	Consuming  Operation = "consume" // until a Handler has taken the message
 )
 
@@ -58,6 +58,20 @@ func (s *Service) beginSending(ctx context.Context, op Operation, m *Message) (n
 	}
 	next, m.Header, end = s.observer.Begin(ctx, Activity{s.Name, op, *m})
 	return next, end
+}
+
+// beginBatch is Begin for each message of a batch. They share one context, so only their
+// headers can carry what the Observer adds.
+func (s *Service) beginBatch(ctx context.Context, ms []Message) (end func(error)) {
+	ends := make([]func(error), len(ms))
+	for i := range ms {
+		_, ms[i].Header, ends[i] = s.observer.Begin(ctx, Activity{s.Name, Handling, ms[i]})
+	}
+	return func(err error) {
+		for _, end := range ends {
+			end(err)
+		}
+	}
 }
 
 func (s *Service) count(c Counter, contentType string, n int) {

@@ -180,8 +180,10 @@ func (s *Service) Members() []Member {
 
 // Health returns nil if the instance can send and receive: it is not shutting
 // down, at least one nsqd has all its subscriptions and a disk that works, none
-// refuses a subscription, and no address in Config.NSQD has proved to be a mistake.
-// Otherwise it returns the reason. It never waits, and suits a readiness probe.
+// refuses a subscription, no address in Config.NSQD has proved to be a mistake, and
+// no handler is stuck. A handler is stuck if all its workers are busy and none has
+// finished for Config.Timeout, or for its own [Timeout] if that is longer.
+// Otherwise Health returns the reason. It never waits, and suits a readiness probe.
 func (s *Service) Health() error {
 	err := s.invalid
 	switch {

@@ -105,6 +105,7 @@ var headline = []row{
 		colony: colonyPublish, peer: jetStreamFast, against: jetStreamName, target: 3},
 	{name: "events/core", title: "Events, Publish to Handle",
 		colony: colonyPublish, peer: natsPublish, against: coreName, target: 1, maxAllocs: 3},
+	{name: "events/batch", title: "Events, Publish to HandleBatch", colony: colonyBatch, peer: colonyPublish, against: "Handle", target: 1, maxAllocs: 3},
 	{name: "events/emit-256", title: "Events, 256 Emit to Consume", work: work{callers: 256},
 		colony: colonyEmit, peer: jetStreamSync, against: "JetStream, sync publish", target: 3, maxAllocs: 3},
 	{name: "events/emit-1", title: "Events, one Emit to Consume",

@@ -26,6 +26,24 @@ type Permanent struct{ Err error }
 func (p Permanent) Error() string { return p.Err.Error() }
 func (p Permanent) Unwrap() error { return p.Err }
 
+// RetryAfter marks a handler's error with the delay before the next attempt.
+type RetryAfter struct {
+	Err   error
+	Delay time.Duration
+}
+
+func (r RetryAfter) Error() string { return r.Err.Error() }
+func (r RetryAfter) Unwrap() error { return r.Err }
+
+// chosenDelay returns the delay that a handler's error asks for, if it does.
+func chosenDelay(err error) (time.Duration, bool) {
+	r, ok := errors.AsType[RetryAfter](err)
+	if !ok || errors.As(err, new(Permanent)) {
+		return 0, false
+	}
+	return r.Delay, true
+}
+
 // history is what a receiver knows of the earlier deliveries of a bundle.
 type history struct {
 	attempts int  // used up before the bundle was published
@@ -52,6 +70,9 @@ func (h history) isPoison(maxAttempts int) bool {
 func (o Options) retryDelay(attempt int, err error) (time.Duration, bool) {
 	if attempt >= o.Attempts || errors.As(err, new(Permanent)) {
 		return 0, false
+	}
+	if delay, ok := chosenDelay(err); ok {
+		return delay, true
 	}
 	return wait.Backoff(o.Backoff, max(o.Backoff, maxBackoff), attempt-1), true
 }

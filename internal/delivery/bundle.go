@@ -65,6 +65,8 @@ type bundle struct {
 	partial  atomic.Bool  // some job has concluded other than as finished
 	failed   atomic.Bool  // some outcome could not be published
 	progress progress
+	// abandoned says that some job has been settled while its worker still had it.
+	abandoned atomic.Bool
 
 	// Guarded by queue.mu.
 	next       int     // the first job that no worker has taken
@@ -173,13 +175,13 @@ func (b *bundle) complete(n int) {
 
 // respond settles the NSQ message, unless that has been done.
 func (b *bundle) respond(requeue bool) {
-	switch {
-	case b.message == nil && b.sub.queue.stopped.Load():
+	switch inUse := b.sub.queue.stopped.Load() || b.abandoned.Load(); {
+	case b.message == nil && inUse:
 	case b.message == nil:
 		pool.Put(b.frame)
 	case requeue:
 		b.message.RequeueWithoutBackoff(requeueDelay)
-	case b.sub.queue.stopped.Load() || b.claimed != nil:
+	case inUse || b.claimed != nil:
 		b.message.Finish() // a worker or a sweep may still be reading the records
 	default:
 		b.link.Recycle(b.message)

@@ -133,10 +133,7 @@ func (c *Channel[M]) expire() {
 	}
 }
 
-func holdUntil(b *bundle) time.Time {
-	limit := b.link.MaxHold()
-	return b.arrived.Add(limit - min(limit/4, 10*time.Second))
-}
+func holdUntil(b *bundle) time.Time { return b.arrived.Add(shortOf(b.link.MaxHold())) }
 
 // drain lets the handler take what only this instance can handle, closes the
 // channel, and settles the last message by what the handler returns.

@@ -23,7 +23,8 @@ const (
 // deadLetter gives up settled jobs, with the records that are to stand for them.
 func (sub *Subscription) deadLetter(jobs []*Job, records [][]byte, attempts int, cause error) {
 	e := sub.engine
-	e.Logger.Error("colony: a message became a dead letter", "content_type", sub.contentType, "attempts", attempts, "error", cause)
+	e.Logger.Error("colony: a message became a dead letter",
+		"content_type", sub.contentType, "message_id", jobs[0].messageID(), "attempts", attempts, "error", cause)
 	e.DeadLettered(sub.contentType, len(records))
 
 	b := jobs[0].bundle

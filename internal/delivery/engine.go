@@ -109,6 +109,8 @@ type Engine struct {
 	mu   sync.RWMutex
 	subs map[string]*Subscription // by content type
 	used bool                     // there has been a subscription
+
+	retiring []*Subscription // these still drain, but their content type is free; guarded by mu
 }
 
 // New returns an Engine without subscriptions.
@@ -149,24 +151,20 @@ func (e *Engine) register(sub *Subscription) error {
 	return nil
 }
 
-func (e *Engine) unregister(sub *Subscription) {
-	e.mu.Lock()
-	defer e.mu.Unlock()
-	delete(e.subs, sub.contentType)
-}
-
 func (e *Engine) subscriptions() []*Subscription {
 	e.mu.RLock()
 	defer e.mu.RUnlock()
-	return slices.Collect(maps.Values(e.subs))
+	return slices.AppendSeq(slices.Clone(e.retiring), maps.Values(e.subs))
 }
 
-// Err returns nsqd's reason if it has come to refuse one of the subscriptions.
+// Err returns nsqd's reason if it has come to refuse one of the subscriptions, or says
+// which handler is stuck.
 func (e *Engine) Err() (err error) {
 	for _, sub := range e.subscriptions() {
 		for _, feed := range sub.openFeeds() {
 			err = cmp.Or(err, feed.Err())
 		}
+		err = cmp.Or(err, sub.stallErr())
 	}
 	return err
 }

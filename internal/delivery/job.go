@@ -30,6 +30,8 @@ type Delivery struct {
 	// Cycle, if not empty, names the handlers that wait for each other and for this
 	// request. It has no worker, and must fail at once.
 	Cycle string
+
+	slot *slot // of its worker
 }
 
 // A Job is one envelope of a bundle. The first call of Finish, Fail, Respond or
@@ -109,24 +111,38 @@ func (j *responded) Published(uint64, error) {
 
 // Resume has the next free worker run work on a job that an earlier Work has
 // left unsettled. Meanwhile the job occupies no worker.
-func (j *Job) Resume(work Work) { j.bundle.sub.queue.resume(task{j, work}) }
+func (j *Job) Resume(work Work) { j.bundle.sub.queue.resume(task{job: j, work: work}) }
 
 // EventFunc returns the Work that runs f and settles the job by its result.
 func EventFunc(f func(context.Context, *Delivery) error) Work {
 	return func(d *Delivery) {
-		ctx, err := d.Job.Context(), ErrExited
+		ctx, cancel := d.Job.bundle.sub.context(d)
+		err := ErrExited
 		defer func() {
-			switch {
-			case err == nil:
-				d.Job.Finish()
-			case ctx.Err() != nil: // the drain has caused the failure
-				d.Job.HandBack()
-			default:
-				d.Job.Fail(err)
-			}
+			d.Job.settleBy(resultOf(ctx, err))
+			cancel()
 		}()
 		err = f(ctx, d)
 	}
+}
+
+// settleBy settles an event by the result of its run.
+func (j *Job) settleBy(err error) {
+	switch {
+	case err == nil:
+		j.Finish()
+	case j.Context().Err() != nil: // the drain has caused the failure
+		j.HandBack()
+	default:
+		j.Fail(err)
+	}
+}
+
+// messageID returns the ID of a job's message, for the log. The job must not be concluded.
+func (j *Job) messageID() string {
+	var e wire.Envelope
+	_ = e.Decode(j.record()) // a corrupt one may have none
+	return e.ID
 }
 
 // work decodes a task's job into d, and gives it to the handler.

@@ -1,6 +1,7 @@
 package delivery
 
 import (
+	"context"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -13,28 +14,33 @@ import (
 // queueConfig connects a queue to its subscription. The queue calls these
 // functions without its lock, except for nested.
 type queueConfig struct {
+	ctx      context.Context // of the handlers
 	workers  int
 	work     func(task, *Delivery)
 	handBack func(jobs []*Job, size int)
 	nested   func() bool // all workers are waiting for calls; it only reads a counter
 	stuck    func()      // see breakCycles
 	sweep    func(tracked []*bundle)
-	shared   bool        // the messages are the service's, not this instance's alone
-	alone    func() bool // no other replica could take them over
+	watch    func(*queue) // limits the time of the runs; nil for no limit
+	shared   bool         // the messages are the service's, not this instance's alone
+	alone    func() bool  // no other replica could take them over
 }
 
 // A task is a job for a worker. If work is nil, it goes to the handler.
 type task struct {
-	job  *Job
-	work Work
+	job   *Job
+	work  Work
+	batch *batch // only in a batcher's pool, where job is its first
 }
 
 // A queue holds the bundles that a subscription has received. It has no
 // goroutine until there is work.
 type queue struct {
 	queueConfig
-	progress wait.Signal // while draining, fires when a bundle completes or a worker rests
-	stopped  atomic.Bool // set under mu
+	progress wait.Signal  // while draining, fires when a bundle completes or a worker rests
+	stopped  atomic.Bool  // set under mu
+	stalled  atomic.Bool  // all workers have long been busy
+	batched  atomic.Int64 // the bytes of held that are in a batcher
 
 	mu       sync.Mutex
 	lanes    []*lane
@@ -54,6 +60,7 @@ type queue struct {
 	paused      bool        // RDY is 0 until a worker comes back
 	workerPool
 	parking
+	slots
 }
 
 // A lane holds the bundles of one link that still have jobs for the workers.
@@ -246,7 +253,9 @@ func (q *queue) full() bool {
 
 // overloaded reports whether too much is held by jobs that neither wait nor run:
 // those that will be resumed, and those whose outcome nsqd has yet to accept.
-func (q *queue) overloaded() bool { return q.held > maxWaitingBytes+(q.busy+1)*q.largest }
+func (q *queue) overloaded() bool {
+	return q.held-int(q.batched.Load()) > maxWaitingBytes+(q.busy+1)*q.largest
+}
 
 // completed forgets a bundle whose jobs are all complete.
 func (q *queue) completed(b *bundle) {

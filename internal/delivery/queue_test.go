@@ -19,6 +19,7 @@ import (
 func fill(n, workers int, work func(*Job)) (q *queue, handedBack *atomic.Int64) {
 	handedBack = new(atomic.Int64)
 	q = newQueue(queueConfig{
+		ctx:     context.Background(),
 		workers: workers,
 		work:    func(t task, _ *Delivery) { work(t.job) },
 		stuck:   func() {},

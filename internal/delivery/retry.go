@@ -30,7 +30,7 @@ func (sub *Subscription) retry(job *Job, err error) {
 		return
 	}
 	sub.engine.Logger.Warn("colony: a handler failed; the message will be retried",
-		"content_type", sub.contentType, "attempt", attempt, "delay", delay.Round(time.Millisecond), "error", err)
+		"content_type", sub.contentType, "message_id", job.messageID(), "attempt", attempt, "delay", delay.Round(time.Millisecond), "error", err)
 	sub.engine.Retried(sub.contentType, 1)
 
 	h := b.nextHeader()

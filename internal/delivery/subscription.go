@@ -26,6 +26,7 @@ type Options struct {
 	Concurrency int
 	Attempts    int           // runs of a failing event, in all
 	Backoff     time.Duration // before the second attempt
+	Timeout     time.Duration // for one run of an event handler; 0 for nsqd's limit
 }
 
 // Work takes one delivery on a worker's goroutine, and settles its job then or
@@ -37,10 +38,12 @@ type Handler struct {
 	Event, Request Work
 	// Reader is not nil if both pass their messages on to a [Channel].
 	Reader Reader
+	// Batching, if not nil, takes the place of Event.
+	Batching *Batching
 }
 
-// A Subscription is one Handle or Consume. It has two NSQ subscriptions, to the
-// content type's topic and to the service's private topic, that feed one queue.
+// A Subscription is one Handle, HandleBatch or Consume. It has two NSQ subscriptions,
+// to the content type's topic and to the service's private topic, that feed one queue.
 type Subscription struct {
 	engine              *Engine
 	contentType         string
@@ -54,19 +57,25 @@ type Subscription struct {
 	feeds      []*broker.Subscription
 	collectors []*standby.Collector
 	subscribed chan struct{} // closed once feeds and collectors are set
+	announced  chan struct{} // closed once start has returned
 	queue      *queue
+	batcher    *batcher       // nil unless the handler takes batches
 	credit     *window.Credit // of the content type's backlog
 	passing    sync.WaitGroup // counts the goroutines that bring bundles from there
 	calling    atomic.Int32   // its workers that wait for a call
 	sawLater   atomic.Bool    // a bundle of a later format has been logged
 	sawPlain   atomic.Bool    // a multicast message without numbers has come
 
-	ctx         context.Context // of the handlers; it ends when they are out of time
-	cancel      context.CancelFunc
-	draining    sync.Once
-	emptied     chan struct{} // closed when the backlog has all that only this instance could handle
-	closed      chan struct{}
-	interrupted atomic.Bool // a handler ran out of time
+	ctx            context.Context // of the handlers; it ends when they are out of time
+	cancel         context.CancelFunc
+	drainCtx       context.Context // it ends with any context that startDrain was given
+	endDrain       context.CancelFunc
+	left, draining sync.Once
+	unsubscribed   atomic.Bool   // see Engine.Unsubscribe
+	detached       chan struct{} // closed when it gets nothing more, from nsqd or the backlog
+	emptied        chan struct{} // closed when the backlog has all that only this instance could handle
+	closed         chan struct{}
+	interrupted    atomic.Bool // a handler ran out of time
 }
 
 func newSubscription(e *Engine, contentType string, o Options, h Handler) *Subscription {
@@ -74,16 +83,25 @@ func newSubscription(e *Engine, contentType string, o Options, h Handler) *Subsc
 		engine: e, contentType: contentType, options: o, handler: h, deadLetters: names.IsDeadLetters(contentType),
 		topic: e.Self.Space.Topic(contentType), privateTopic: e.Self.Space.Private(e.Self.Name, contentType),
 		subscribed: make(chan struct{}), emptied: make(chan struct{}), closed: make(chan struct{}), started: time.Now(),
+		announced: make(chan struct{}), detached: make(chan struct{}),
 	}
 	sub.name = e.Self.Name + "/" + contentType
 	sub.ctx, sub.cancel = context.WithCancel(context.WithValue(context.Background(), CallerKey{}, Caller{sub: sub}))
+	sub.drainCtx, sub.endDrain = context.WithCancel(context.Background())
 	config := queueConfig{
+		ctx: sub.ctx, watch: sub.watch,
 		workers: o.Concurrency, work: sub.work, handBack: sub.handBack, sweep: sub.sweep, stuck: sub.breakCycles, shared: !o.Broadcast,
 		nested: func() bool { return int(sub.calling.Load()) >= sub.queue.workers },
 		alone:  func() bool { return e.Roster.View().Replicas(e.Self.Name, contentType) <= 1 },
 	}
 	if h.Reader != nil {
-		config.workers = 1
+		config.workers, config.watch = 1, nil
+	}
+	if h.Batching != nil {
+		sub.batcher = newBatcher(sub, *h.Batching)
+		sub.handler.Event = sub.batcher.add
+		config.workers, config.watch, config.nested = 1, nil, func() bool { return false }
+		config.handBack = func(jobs []*Job, size int) { sub.handBack(jobs, max(size, h.Batching.Size)) }
 	}
 	sub.queue = newQueue(config)
 	return sub
@@ -91,6 +109,7 @@ func newSubscription(e *Engine, contentType string, o Options, h Handler) *Subsc
 
 // start subscribes, and waits until nsqd and then every other instance know.
 func (sub *Subscription) start(l wait.Limit) error {
+	defer close(sub.announced)
 	e, self := sub.engine, sub.engine.Self
 	feed := broker.Feed{Channel: names.Shared(self.Name, sub.contentType), Ready: 1}
 	if sub.options.Broadcast {
@@ -144,9 +163,7 @@ func (sub *Subscription) Close() {
 	if e := sub.engine; !e.leaving() {
 		ctx, cancel := context.WithTimeout(context.Background(), e.Timeout)
 		defer cancel()
-		_ = e.Roster.Update(e.accepting, func(p *wire.Profile) { // fails only if the profile grows
-			p.Subs = slices.DeleteFunc(p.Subs, func(other wire.Sub) bool { return other.ContentType == sub.contentType })
-		})
+		sub.leave(e.accepting)
 		sub.startDrain(ctx)
 	}
 	<-sub.closed
@@ -155,8 +172,11 @@ func (sub *Subscription) Close() {
 // startDrain starts to drain the subscription. If that has begun already, the
 // handlers get until the earlier of the two contexts ends.
 func (sub *Subscription) startDrain(ctx context.Context) {
-	context.AfterFunc(ctx, sub.cancel)
-	sub.draining.Do(func() { go sub.drain(ctx) })
+	context.AfterFunc(ctx, func() {
+		sub.cancel()
+		sub.endDrain()
+	})
+	sub.draining.Do(func() { go sub.drain(sub.drainCtx) })
 }
 
 // drain stops receiving, lets the handlers finish until ctx ends, and hands back
@@ -167,7 +187,7 @@ func (sub *Subscription) drain(ctx context.Context) {
 	late, cancel := wait.WithGracePeriod(ctx)
 	defer cancel()
 
-	if sub.options.Broadcast && sub.engine.leaving() {
+	if sub.options.Broadcast && (sub.engine.leaving() || sub.unsubscribed.Load()) {
 		// Nobody would send plain NSQ messages again.
 		for _, feed := range sub.openFeeds() {
 			feed.CatchUp(ctx)
@@ -175,12 +195,16 @@ func (sub *Subscription) drain(ctx context.Context) {
 	}
 	sub.eachFeed(late, (*broker.Subscription).Drain)
 	sub.queue.drain()
+	if sub.batcher != nil {
+		sub.batcher.drain()
+	}
 
 	var err error
 	if sub.handler.Reader == nil && sub.engine.leaving() {
 		err = sub.queue.awaitSettled(wait.On(ctx)) // meanwhile retries that fall due still run
 	}
 	sub.engine.backlogs.detach(sub)
+	close(sub.detached)
 	if sub.handler.Reader != nil {
 		err = sub.handler.Reader.drain(ctx, sub)
 	} else if err == nil {
@@ -190,6 +214,9 @@ func (sub *Subscription) drain(ctx context.Context) {
 		sub.interrupted.Store(true)
 	}
 	sub.cancel()
+	if sub.batcher != nil {
+		sub.batcher.stop()
+	}
 	sub.queue.stop()
 	close(sub.emptied)
 	_ = sub.queue.awaitSettled(wait.On(late)) // closing the feeds requeues what is left
@@ -203,6 +230,9 @@ func (sub *Subscription) drain(ctx context.Context) {
 	collecting.Wait()
 	if err == nil {
 		_ = sub.queue.awaitStopped(wait.On(late)) // the workers are idle, and end at once
+		if sub.batcher != nil {
+			_ = sub.batcher.pool.awaitStopped(wait.On(late))
+		}
 	}
 }
 

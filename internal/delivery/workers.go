@@ -40,8 +40,11 @@ func (q *queue) wakeWorker() {
 
 func (q *queue) runWorker() {
 	inHandler := false
+	q.mu.Lock()
+	s := q.occupy()
 	defer func() {
 		q.mu.Lock()
+		q.vacate(s)
 		q.running--
 		if inHandler { // it has called runtime.Goexit
 			q.busy--
@@ -53,17 +56,17 @@ func (q *queue) runWorker() {
 		q.progress.Broadcast()
 	}()
 
-	var d Delivery
-	q.mu.Lock()
+	d := Delivery{slot: s}
 	for q.waking = false; !q.stopped.Load(); {
 		t, ok := q.take()
 		if !ok {
-			if d = (Delivery{}); !q.sleep() {
+			if d, s.task = (Delivery{slot: s}), (task{}); !q.sleep() {
 				break
 			}
 			continue
 		}
 		q.busy++
+		s.task, s.phase = t, begun
 		if q.hasWork() {
 			q.wakeWorker()
 		} else if q.busy < q.workers {
@@ -75,6 +78,7 @@ func (q *queue) runWorker() {
 		inHandler = false
 		q.mu.Lock()
 		q.busy--
+		q.endRun(s)
 	}
 	q.unlock()
 }

@@ -1,0 +1,135 @@
+package delivery
+
+import (
+	"context"
+	"slices"
+	"sync/atomic"
+	"time"
+
+	"github.com/colonymq/colony/internal/wire"
+)
+
+// MaxBatch is the largest size of a batch.
+const MaxBatch = 100_000
+
+// Batching describes a handler that takes several events at once.
+type Batching struct {
+	Size int
+	Wait time.Duration // from a batch's first event until it runs, full or not
+	// New returns an empty Batch with room for about n events.
+	New func(n int) Batch
+}
+
+// A Batch is the events of one run, in the form that their handler takes. It runs once.
+type Batch interface {
+	// Add must not keep the Delivery or its Payload.
+	Add(*Delivery)
+	Run(context.Context) error
+}
+
+// A batch is the jobs of one run.
+type batch struct {
+	jobs    []*Job
+	events  Batch       // nil for a part, whose events are decoded again when it runs
+	part    bool        // of a batch that has failed
+	due     time.Time   // a part runs no earlier; any other batch then runs without being full
+	settled atomic.Bool // its run has a result
+
+	// These are for the open batch.
+	bytes   int
+	closed  bool      // it takes no more jobs
+	readyAt time.Time // since when it has waited only for its turn; zero until then
+	polled  int       // len(jobs) at the last poll
+	starved bool      // at the last poll, no more jobs could come
+}
+
+// weight returns about how many of its bundle's bytes are the job's.
+func (j *Job) weight() int { return j.bundle.size/len(j.bundle.jobs) + 1 }
+
+func weightOf(jobs []*Job) (bytes int) {
+	for _, job := range jobs {
+		bytes += job.weight()
+	}
+	return bytes
+}
+
+// run gives a batch to the handler, on a worker of the pool.
+func (bt *batcher) run(t task, d *Delivery) {
+	b, events := t.batch, t.batch.events
+	if b.events = nil; events == nil {
+		events = bt.New(len(b.jobs))
+		add := events.Add
+		for _, job := range b.jobs {
+			bt.sub.work(task{job: job, work: add}, d)
+		}
+	}
+	ctx, cancel := bt.sub.context(d)
+	err := ErrExited
+	defer func() {
+		err = resultOf(ctx, err)
+		cancel()
+		bt.settle(b, err)
+		bt.mu.Lock()
+		bt.running, bt.jammed = bt.running-1, false
+		bt.advance()
+	}()
+	err = events.Run(ctx)
+}
+
+// settle applies the result of a batch's run, unless it has one already.
+func (bt *batcher) settle(b *batch, err error) {
+	if b.settled.Swap(true) {
+		return
+	}
+	sub := bt.sub
+	if err != nil && sub.ctx.Err() != nil { // the drain has caused the failure
+		sub.interrupted.Store(true)
+		bt.handBack(b)
+		return
+	}
+	split := err != nil && len(b.jobs) > 1
+	if split && !b.part {
+		sub.engine.Logger.Warn("colony: a batch failed; its events will run again in smaller batches",
+			"content_type", sub.contentType, "events", len(b.jobs), "first_message_id", b.jobs[0].messageID(), "error", err)
+	}
+	if !split {
+		for _, job := range b.jobs {
+			job.settleBy(err)
+		}
+		sub.queue.batched.Add(-int64(weightOf(b.jobs)))
+	}
+	bt.mu.Lock()
+	if err == nil {
+		bt.narrowing.succeeded()
+	} else {
+		bt.narrowing.failed(b, err, time.Now())
+	}
+	bt.advance()
+}
+
+// handBack returns a batch's jobs to the service, without using an attempt.
+func (bt *batcher) handBack(b *batch) {
+	byBundle := map[*bundle][]*Job{}
+	for _, job := range b.jobs {
+		if job.settle(settled) {
+			byBundle[job.bundle] = append(byBundle[job.bundle], job)
+		}
+	}
+	now := time.Now()
+	for from, jobs := range byBundle {
+		h := from.nextHeader()
+		if b.part && b.due.After(now) {
+			h.Due = wire.Nanos(b.due)
+		}
+		if from.own() { // or else they would come straight back
+			h.Due = max(h.Due, wire.Nanos(now.Add(maxPause)))
+		}
+		bt.sub.requeue(jobs, h, len(jobs))
+	}
+	bt.sub.queue.batched.Add(-int64(weightOf(b.jobs)))
+}
+
+// movable reports whether handing a batch back would cost none of its events an attempt.
+func (b *batch) movable() bool {
+	return !slices.ContainsFunc(b.jobs, func(job *Job) bool { return job.bundle.oversize })
+}

@@ -1,0 +1,139 @@
+package delivery
+
+import (
+	"cmp"
+	"errors"
+	"slices"
+	"time"
+)
+
+const (
+	// freeFailures is how many runs may fail in a row before the next ones are spaced out.
+	freeFailures = 8
+	// The pause between such runs grows to the first delay of a retry, within these bounds.
+	minPause, maxPause = 25 * time.Millisecond, time.Second
+)
+
+// narrowing decides which batch runs next, and when. It has no lock, clock or I/O.
+//
+// A batch that fails is split, and its parts run again, until an event fails alone. Only
+// that uses an attempt. While a database is down, this would take two runs for each
+// event. Nothing tells that case from many bad events, except that no run succeeds. So
+// failures in a row slow the runs down, and the first success ends that.
+type narrowing struct {
+	longestPause time.Duration
+
+	parts    []*batch
+	events   int       // in parts
+	failures int       // since the last success
+	last     time.Time // of the last failure, or of a start since then
+	turn     int
+}
+
+func newNarrowing(backoff time.Duration) narrowing {
+	return narrowing{longestPause: min(max(backoff, minPause), maxPause)}
+}
+
+func (n *narrowing) succeeded() { n.failures = 0 }
+
+// failed takes a batch whose run has failed. It keeps the parts, unless there is one event.
+func (n *narrowing) failed(b *batch, err error, now time.Time) {
+	if !errors.As(err, new(Permanent)) { // that blames an event, and not the database
+		n.failures, n.last = n.failures+1, now
+	}
+	if len(b.jobs) == 1 {
+		return
+	}
+	delay, _ := chosenDelay(err)
+	for _, jobs := range halves(b.jobs) {
+		n.parts = append(n.parts, &batch{jobs: jobs, part: true, due: now.Add(delay)})
+	}
+	n.events += len(b.jobs)
+}
+
+// halves splits jobs in two. Those that have failed before are the likely cause, and so
+// are set apart first. The jobs of one bundle keep their order.
+func halves(jobs []*Job) [2][]*Job {
+	var first, again []*Job
+	for _, job := range jobs {
+		if job.failedBefore() {
+			again = append(again, job)
+		} else {
+			first = append(first, job)
+		}
+	}
+	if len(first) == 0 || len(again) == 0 {
+		return [2][]*Job{jobs[:len(jobs)/2], jobs[len(jobs)/2:]}
+	}
+	return [2][]*Job{first, again}
+}
+
+func (j *Job) failedBefore() bool { return j.bundle.Attempts > 0 }
+
+// paced reports whether runs are being spaced out.
+func (n *narrowing) paced() bool { return n.failures > freeFailures }
+
+// resumeAt returns the earliest time for the next run.
+func (n *narrowing) resumeAt() time.Time {
+	if !n.paced() {
+		return time.Time{}
+	}
+	return n.last.Add(min(time.Millisecond<<min(n.failures-freeFailures, 16), n.longestPause))
+}
+
+// next returns the batch to run now, or nil. That may be fresh, which is a batch that has
+// not run yet, or nil.
+func (n *narrowing) next(fresh *batch, now time.Time) (b *batch) {
+	if now.Before(n.resumeAt()) {
+		return nil
+	}
+	if !n.paced() {
+		return cmp.Or(n.take(now, smaller), fresh)
+	}
+	// The smallest part is the nearest to a bad event. But if there are many of those,
+	// good events must not wait until all are found.
+	switch turn := n.turn % 3; {
+	case turn == 0 && fresh != nil:
+		b = fresh
+	case turn == 1:
+		b = cmp.Or(n.take(now, moreHopeful), fresh)
+	default:
+		b = cmp.Or(n.take(now, smaller), fresh)
+	}
+	if b != nil {
+		n.turn, n.last = n.turn+1, now
+	}
+	return b
+}
+
+func smaller(a, b *batch) bool { return len(a.jobs) < len(b.jobs) }
+
+func moreHopeful(a, b *batch) bool {
+	if failed := b.jobs[0].failedBefore(); failed != a.jobs[0].failedBefore() {
+		return failed
+	}
+	return smaller(b, a)
+}
+
+// take removes and returns the best of the parts that are due, or nil.
+func (n *narrowing) take(now time.Time, better func(a, b *batch) bool) (best *batch) {
+	for _, part := range n.parts {
+		if !now.Before(part.due) && (best == nil || better(part, best)) {
+			best = part
+		}
+	}
+	n.remove(func(part *batch) bool { return part == best })
+	return best
+}
+
+// remove takes out the parts that match.
+func (n *narrowing) remove(match func(*batch) bool) (removed []*batch) {
+	n.parts = slices.DeleteFunc(n.parts, func(part *batch) bool {
+		if !match(part) {
+			return false
+		}
+		removed, n.events = append(removed, part), n.events-len(part.jobs)
+		return true
+	})
+	return removed
+}
