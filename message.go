@@ -119,8 +119,14 @@ func (m *Message) address() outbox.Address {
 
 // receive puts a delivery into an empty message. asked is nil for an event.
 func (s *Service) receive(m *Message, d *delivery.Delivery, asked *rpc.Responder) {
+	m.Payload = wire.Copy(d.Payload)
+	s.describe(m, d, asked)
+}
+
+// describe is receive for all but the payload.
+func (s *Service) describe(m *Message, d *delivery.Delivery, asked *rpc.Responder) {
 	m.FromName, m.FromID, m.ResponseTopic, m.Topic = d.From.Name, d.From.ID, d.From.Inbox, d.Topic
-	m.ContentType, m.MessageID, m.Header, m.Payload = d.ContentType, d.ID, d.Header, wire.Copy(d.Payload)
+	m.ContentType, m.MessageID, m.Header = d.ContentType, d.ID, d.Header
 	m.Time, m.NotBefore, m.Attempt = wire.Time(d.Time), wire.Time(d.NotBefore), d.Attempt
 	m.CacheKey, m.CacheTTL, m.asked = d.CacheKey, time.Duration(d.CacheTTL), asked
 	if d.Scope != wire.ToAll {

@@ -93,8 +93,10 @@ func (bt *batcher) settle(b *batch, err error) {
 			"content_type", sub.contentType, "events", len(b.jobs), "first_message_id", b.jobs[0].messageID(), "error", err)
 	}
 	if !split {
-		for _, job := range b.jobs {
-			job.settleBy(err)
+		if err == nil {
+			finishAll(b.jobs)
+		} else {
+			b.jobs[0].Fail(err)
 		}
 		sub.queue.batched.Add(-int64(weightOf(b.jobs)))
 	}
@@ -105,6 +107,20 @@ func (bt *batcher) settle(b *batch, err error) {
 		bt.narrowing.failed(b, err, time.Now())
 	}
 	bt.advance()
+}
+
+// finishAll is Finish for many jobs. It completes those that share a bundle together.
+func finishAll(jobs []*Job) {
+	n := 0
+	for i, job := range jobs {
+		if job.settleForHandler(finished) {
+			n++
+		}
+		if n > 0 && (i+1 == len(jobs) || jobs[i+1].bundle != job.bundle) {
+			job.bundle.complete(n)
+			n = 0
+		}
+	}
 }
 
 // handBack returns a batch's jobs to the service, without using an attempt.
