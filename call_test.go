@@ -42,7 +42,7 @@ func TestAHandlersFailureGoesToTheCallerAndIsNotRetried(t *testing.T) {
 	}{
 		"plain":   {fail(errors.New("out of ants")), colony.Error{Text: "out of ants"}},
 		"coded":   {fail(&coded), coded},
-		"wrapped": {fail(fmt.Errorf("lookup: %w", &coded)), coded},
+		"wrapped": {fail(fmt.Errorf("card was charged: %w", &coded)), colony.Error{Code: coded.Code, Text: "card was charged: not_found: no such ant"}},
 		"panic":   {func(context.Context, colony.Message) ([]byte, error) { panic("boom") }, colony.Error{Code: "panic", Text: "boom"}},
 	}
 	for name, tc := range cases {
