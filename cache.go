@@ -14,9 +14,9 @@ import (
 // Each replica holds a copy, from the time any of them first uses it. Keys are
 // any text, and values are copied on the way in and out.
 //
-// After Set or Delete has returned nil, no replica returns an older value. A
-// miss is always possible: entries are evicted, and a replica that cannot prove
-// that it is current misses until it has caught up.
+// After Set, Delete or DeletePrefix has returned nil, no replica returns an older
+// value. A miss is always possible: entries are evicted, and a replica that cannot
+// prove that it is current misses until it has caught up.
 type Cache struct{ s *Service }
 
 // Cache returns the service's cache. It costs nothing until it is used.
@@ -60,9 +60,21 @@ func (c *Cache) Delete(ctx context.Context, key string) error {
 	return c.s.failure("cache delete", key, err)
 }
 
+// DeletePrefix is Delete for every key that starts with prefix, including those
+// that Fetch is loading. It takes one write, however many keys there are. The
+// empty prefix clears the service's own keys, and leaves its cached queries.
+func (c *Cache) DeletePrefix(ctx context.Context, prefix string) error {
+	err := c.s.invalid
+	if err == nil {
+		err = c.s.store.DeletePrefix(ctx, wire.Key{Name: prefix})
+	}
+	return c.s.failure("cache delete prefix", prefix, err)
+}
+
 // Fetch returns the value of a key, which it loads and stores for ttl if it is
 // missing. However many ask at once, on all replicas, one load runs. Its result
 // is not stored over a Set or Delete made meanwhile, and its error not at all.
+// A value that is too large for Set is returned, and not stored.
 //
 // Others may be waiting for the load, so its context has ctx's values but is
 // not cancelled with it. It ends at ctx's deadline or after Config.Timeout,
@@ -78,7 +90,8 @@ func (c *Cache) Fetch(ctx context.Context, key string, ttl time.Duration, load f
 	}
 	value, loaded, err := c.s.store.Fetch(ctx, wire.Key{Name: key}, ttl, func(ctx context.Context) (value []byte, err error) {
 		defer c.s.recovered(&err)
-		return load(ctx)
+		value, err = load(ctx)
+		return bytes.Clone(value), err
 	})
 	if err != nil {
 		return nil, c.s.failure("cache fetch", key, err)

@@ -1,7 +1,6 @@
 package replica
 
 import (
-	"bytes"
 	"context"
 	"errors"
 	"time"
@@ -19,7 +18,7 @@ const claimPollInterval = 100 * time.Millisecond
 // waiting for it.
 const outageWait = 3 * time.Second
 
-// A Loader produces the value of a missing key.
+// A Loader produces the value of a missing key. Nobody may change it afterwards.
 type Loader func(context.Context) ([]byte, error)
 
 // A claim is a write which says that its writer is loading the key. Like any
@@ -101,7 +100,7 @@ func (s *Store) lookOrClaim(ctx context.Context, ss *session, key wire.Key, ttl 
 	if !ss.serves(now) {
 		return nil, false
 	}
-	if e, ok := ss.table.entries.GetIfPresent(key); ok && !e.expired(now) {
+	if e, ok := ss.table.lookup(key); ok && !e.expired(now) {
 		p := s.peers[e.stamp.Token]
 		if e.state == wire.Present || e.claim != nil && (e.claim.load != nil || p != nil && p.holdsLease(now) && p.session < e.stamp.Time) {
 			return &e, false
@@ -113,7 +112,7 @@ func (s *Store) lookOrClaim(ctx context.Context, ss *session, key wire.Key, ttl 
 	s.loads.Go(func() {
 		defer close(l.done)
 		<-claimed.done
-		if e, ok := ss.table.entries.GetIfPresent(key); !claimed.complete || !ok || e.stamp != stamp {
+		if e, ok := ss.table.lookup(key); !claimed.complete || !ok || e.stamp != stamp {
 			return
 		}
 		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), allowed)
@@ -127,20 +126,19 @@ func (s *Store) lookOrClaim(ctx context.Context, ss *session, key wire.Key, ttl 
 }
 
 // fill replaces a claim with the result of its load, or with a deletion if the
-// load failed. If the session has ended it stores nothing, because the replica
-// may have missed a write to the key.
+// load failed or its value does not fit. If the session has ended it stores
+// nothing, because the replica may have missed a write to the key.
 func (s *Store) fill(ss *session, e wire.Entry, ttl time.Duration, l *load) {
 	e.Stamp.Time++
 	e.Value = l.value
-	if l.err == nil {
-		l.err = s.checkSize(&e)
-	}
-	if l.err == nil {
-		e.Value = bytes.Clone(e.Value)
-	} else {
+	if l.err != nil {
+		e.Value, e.State, l.value = nil, wire.Deleted, nil
+	} else if err := s.checkSize(&e); err != nil {
 		e.Value, e.State = nil, wire.Deleted
+		if !s.oversize.Swap(true) {
+			s.config.Logger.Warn("colony: a value is too large for the cache, so it is loaded each time", "error", err)
+		}
 	}
-	l.value = e.Value
 
 	s.mu.Lock()
 	if s.session.Load() != ss {

@@ -72,7 +72,7 @@ type Config struct {
 // The Store never holds mu while it calls the broker, the roster, the logger or
 // a Loader. It reads what it needs from them before it locks (see facts), and
 // sends and logs after it unlocks (see effects). The only locks taken under mu
-// are those inside the table's otter cache, whose callbacks never take mu.
+// are the table's and those inside its otter cache, whose callbacks never take mu.
 type Store struct {
 	config  Config
 	header  wire.Header
@@ -85,6 +85,7 @@ type Store struct {
 
 	started    atomic.Bool
 	everSynced atomic.Bool
+	oversize   atomic.Bool             // a loaded value has been too large, and that is logged
 	lastServed atomic.Int64            // when a step last allowed reads, or else Start ran; local time
 	session    atomic.Pointer[session] // nil between sessions; replaced under mu
 
@@ -149,6 +150,7 @@ func (s *Store) Start() {
 	s.running.Go(func() {
 		for wait.Sleep(s.ctx, tidyInterval, nil) {
 			if ss := s.session.Load(); ss != nil && ss.serves(s.clock.local()) {
+				ss.table.forgetPrefixes(s.clock.local())
 				ss.table.tidy(s.clock.local())
 			}
 		}

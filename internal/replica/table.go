@@ -3,7 +3,9 @@ package replica
 import (
 	"bytes"
 	"hash/maphash"
+	"iter"
 	"math"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -46,7 +48,13 @@ type table struct {
 	// later than the floor, because the forgotten write may have replaced it.
 	floors [1024]atomic.Int64
 
-	firstDead atomic.Int64 // no entry is deleted or expired before this time
+	// mu guards prefixes. It is taken before the locks inside entries, and held while an
+	// entry is written, so that a sweep finds every entry that an earlier tombstone hides.
+	mu          sync.RWMutex
+	prefixes    tombstones
+	hiddenUntil atomic.Int64 // prefixes.latest, for readers without the lock
+
+	firstDead atomic.Int64 // no entry is deleted, hidden or expired before this time
 	sweptAt   atomic.Int64
 	restUntil atomic.Int64
 }
@@ -91,7 +99,7 @@ func raise(floor *atomic.Int64, to int64) {
 
 // get returns the value of a key. The caller must not change it.
 func (t *table) get(key wire.Key, now int64) ([]byte, bool) {
-	e, ok := t.entries.GetIfPresent(key)
+	e, ok := t.lookup(key)
 	if !ok || e.state != wire.Present || e.expired(now) {
 		return nil, false
 	}
@@ -101,6 +109,11 @@ func (t *table) get(key wire.Key, now int64) ([]byte, bool) {
 // apply stores an entry unless the table has a later write to the key, or may
 // have forgotten one.
 func (t *table) apply(key wire.Key, e entry) {
+	t.mu.RLock()
+	defer t.mu.RUnlock()
+	if t.prefixes.hide(key, e.stamp) {
+		return
+	}
 	t.entries.Compute(key, func(old entry, found bool) (entry, otter.ComputeOp) {
 		if found && !e.stamp.After(old.stamp) || !found && e.stamp.Time <= t.floor(key).Load() {
 			return old, otter.CancelOp
@@ -122,6 +135,10 @@ func (t *table) expect(e *entry) {
 
 // store applies one write. It keeps e.Value without copying it.
 func (t *table) store(e *wire.Entry, c *clock, l *load) {
+	if e.State == wire.PrefixDeleted {
+		t.deletePrefix(e.Key, e.Stamp, c.local())
+		return
+	}
 	stored := entry{stamp: e.Stamp, state: e.State, expires: c.toLocal(e.Expires), value: e.Value}
 	if e.State == wire.Claimed {
 		stored.claim = &claim{replaced: make(chan struct{}), load: l}
@@ -139,6 +156,23 @@ func (t *table) merge(records [][]byte, c *clock) {
 		if e.Decode(record) == nil {
 			e.Value = bytes.Clone(e.Value)
 			t.store(&e, c, nil)
+		}
+	}
+}
+
+// writes yields what another table needs to become a copy of this one, but for the floor.
+func (t *table) writes(c *clock) iter.Seq[wire.Entry] {
+	return func(yield func(wire.Entry) bool) {
+		prefixes := t.tombstones() // first, since they may be forgotten once their entries are swept
+		for prefix, stone := range prefixes.byPrefix {
+			if !yield(wire.Entry{Key: prefix, Stamp: stone.stamp, State: wire.PrefixDeleted}) {
+				return
+			}
+		}
+		for key, e := range t.entries.All() {
+			if !prefixes.hide(key, e.stamp) && !yield(wire.Entry{Key: key, Stamp: e.stamp, State: e.state, Expires: c.toShared(e.expires), Value: e.value}) {
+				return
+			}
 		}
 	}
 }
@@ -176,8 +210,9 @@ func (t *table) tidy(now int64) {
 // sweep frees the entries that hold no value any more.
 func (t *table) sweep(now int64) {
 	t.firstDead.Store(math.MaxInt64)
+	prefixes := t.tombstones()
 	for key, e := range t.entries.All() {
-		if e.state == wire.Deleted || e.expired(now) {
+		if e.state == wire.Deleted || e.expired(now) || prefixes.hide(key, e.stamp) {
 			t.entries.ComputeIfPresent(key, func(current entry) (entry, otter.ComputeOp) {
 				if current.stamp != e.stamp {
 					return current, otter.CancelOp

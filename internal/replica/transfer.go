@@ -144,13 +144,13 @@ func (s *Store) sendCopy(ss *session, inbox string, via *broker.Node, id int64) 
 		return nil
 	}
 
-	for key, e := range ss.table.entries.All() {
-		if len(body) > empty && len(body)+int(weight(key, e.value)) > room {
+	for e := range ss.table.writes(&clock) {
+		if len(body) > empty && len(body)+int(weight(e.Key, e.Value)) > room {
 			if err := flush(); err != nil {
 				return err
 			}
 		}
-		body = (&wire.Entry{Key: key, Stamp: e.stamp, State: e.state, Expires: clock.toShared(e.expires), Value: e.value}).Append(body)
+		body = e.Append(body)
 	}
 	frame.Purpose, frame.Floor = wire.LastPart, ss.table.highestFloor()
 	return flush()

@@ -25,7 +25,8 @@ type State uint8
 const (
 	Present State = iota
 	Deleted
-	Claimed // the writer is loading the value
+	Claimed       // the writer is loading the value
+	PrefixDeleted // all keys of the Space that start with Name are deleted
 )
 
 // An Entry is one write to the cache.

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"strconv"
+	"strings"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -102,7 +103,7 @@ func TestFetchAfterADeleteDoesNotShareAnEarlierLoad(t *testing.T) {
 }
 
 func TestFetchStoresNoFailure(t *testing.T) {
-	replicas := newWorld(t).replicas(cacheBytes(4 << 10))
+	replicas := newWorld(t).replicas()
 	fetch := func(load func(context.Context) ([]byte, error)) error {
 		defer everywhere(t, replicas, "k", miss)
 		return receive(t, startFetch(t.Context(), replicas[0], "k", load)).err
@@ -110,8 +111,20 @@ func TestFetchStoresNoFailure(t *testing.T) {
 	broken := errors.New("the database is down")
 	assert.ErrorIs(t, fetch(func(context.Context) ([]byte, error) { return []byte("half"), broken }), broken)
 	assert.ErrorContains(t, fetch(func(context.Context) ([]byte, error) { panic("oops") }), "oops")
-	assert.ErrorIs(t, fetch(constant(string(make([]byte, 5<<10)))), colony.ErrTooLarge)
 	assert.Equal(t, fetched{value: "v"}, receive(t, startFetch(t.Context(), replicas[1], "k", constant("v"))))
+}
+
+func TestFetchReturnsAValueThatIsTooLargeToStore(t *testing.T) {
+	replicas := newWorld(t).replicas(cacheBytes(4 << 10))
+	for _, size := range []int{5 << 10, 2 << 20} { // for the cache, and for nsqd too
+		large := strings.Repeat("x", size)
+		together(6, func(i int) {
+			got := <-startFetch(t.Context(), replicas[i%3], "k", constant(large))
+			assert.NoError(t, got.err)
+			assert.True(t, got.value == large, "the value differs")
+		})
+		everywhere(t, replicas, "k", miss)
+	}
 }
 
 func TestFetchLoadsAgainAfterItsTTL(t *testing.T) {

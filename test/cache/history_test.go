@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"slices"
-	"strconv"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -115,7 +114,8 @@ type history struct {
 	operations []operation
 }
 
-func randomKey(random *rand.Rand) string { return strconv.Itoa(random.IntN(8)) }
+// randomKey returns three binary digits, so that keys share prefixes of each length.
+func randomKey(random *rand.Rand) string { return fmt.Sprintf("%03b", random.IntN(8)) }
 
 func (h *history) now() int64 { return int64(time.Since(h.start)) }
 
@@ -132,9 +132,13 @@ func (h *history) write(ctx context.Context, cache *colony.Cache, random *rand.R
 	defer cancel()
 	op := operation{kind: write, key: randomKey(random), value: fmt.Sprint(h.ids.Add(1)), from: h.now()}
 	var err error
-	if random.IntN(6) == 0 {
+	switch random.IntN(16) {
+	case 0:
+		op.kind, op.key = prefixWrite, op.key[:random.IntN(4)]
+		err = cache.DeletePrefix(ctx, op.key)
+	case 1, 2:
 		err = cache.Delete(ctx, op.key)
-	} else {
+	default:
 		err = cache.Set(ctx, op.key, []byte(op.value), 0)
 	}
 	if err != nil {
@@ -165,6 +169,8 @@ func TestModelTellsStaleFromConcurrent(t *testing.T) {
 		"overwritten":                  {[]operation{{write, "k", "new", 20, 30}}, true},
 		"not overwritten":              {nil, false},
 		"another key":                  {[]operation{{write, "j", "new", 20, 30}}, false},
+		"its prefix deleted":           {[]operation{{prefixWrite, "", "gone", 20, 30}}, true},
+		"another prefix deleted":       {[]operation{{prefixWrite, "kk", "gone", 20, 30}}, false},
 		"the writes overlap":           {[]operation{{write, "k", "new", 5, 30}}, false},
 		"the write overlaps the read":  {[]operation{{write, "k", "new", 20, 105}, {read, "k", "new", 30, 40}}, false},
 		"the write failed":             {[]operation{{failedWrite, "k", "new", 20, 30}}, false},

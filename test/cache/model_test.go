@@ -3,6 +3,7 @@ package cache
 import (
 	"maps"
 	"slices"
+	"strings"
 
 	"github.com/anishathalye/porcupine"
 )
@@ -12,6 +13,7 @@ type kind int
 const (
 	write       kind = iota // a Set or Delete that returned nil
 	failedWrite             // one that did not, and so may show at any time
+	prefixWrite             // a DeletePrefix that returned nil; one that did not allows nothing new
 	read                    // a Get that hit; a miss is always legal, and is left out
 )
 
@@ -75,10 +77,28 @@ var model = porcupine.Model{
 	},
 }
 
+// withoutPrefixes replaces each DeletePrefix with a Delete of every key under it.
+func withoutPrefixes(history []operation) (plain []operation) {
+	keys := map[string]bool{}
+	for _, op := range history {
+		if op.kind != prefixWrite {
+			keys[op.key], plain = true, append(plain, op)
+		}
+	}
+	for _, op := range history {
+		for key := range keys {
+			if op.kind == prefixWrite && strings.HasPrefix(key, op.key) {
+				plain = append(plain, operation{write, key, op.value, op.from, op.to})
+			}
+		}
+	}
+	return plain
+}
+
 // staleKeys returns the keys whose history the model does not allow.
 func staleKeys(history []operation) (stale []string) {
 	byKey := map[string][]porcupine.Operation{}
-	for _, op := range history {
+	for _, op := range withoutPrefixes(history) {
 		add := func(input any, from, to int64) {
 			byKey[op.key] = append(byKey[op.key], porcupine.Operation{Input: input, Call: from, Return: to})
 		}
