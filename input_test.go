@@ -177,7 +177,7 @@ func TestAnOversizeMessageFailsAlone(t *testing.T) {
 	c := newCluster(t)
 	client, worker, huge := c.Service("client"), c.Service("worker"), strings.Repeat("x", 2<<20)
 	got := record(t, worker, "job")
-	handle(t, worker, "dump", answer(huge))
+	handle(t, worker, "dump", func(context.Context, colony.Message) ([]byte, error) { return make([]byte, 64<<20+1), nil })
 
 	var small []<-chan error
 	for _, m := range numbered("job", 100) {

@@ -26,6 +26,11 @@ var wide = []row{
 	versusJetStream("wide/1KiB-events", "Events, 1 KiB", work{size: KiB}),
 	versusMicro("wide/512KiB-call", "Call, 512 KiB, 16 callers", work{callers: 16, size: 512 * KiB}),
 	versusJetStream("wide/512KiB-events", "Events, 512 KiB", work{size: 512 * KiB}),
+	// A ratio of 1 says that the time is in proportion to the size.
+	{name: "wide/32MiB-response", title: "Responses of 32 MiB, in MiB",
+		colony: largeResponses(32), peer: largeResponses(3), against: "the same with 3 MiB"},
+	{name: "wide/32MiB-beside", title: "Call, one caller, beside responses of 32 MiB",
+		colony: besideLarge(32), peer: colonyCall, against: plainName},
 	{name: "wide/16KiB-multicast", title: "Multicast events, 3 replicas, 16 KiB", work: work{size: 16 * KiB},
 		colony: colonyMulticast, peer: natsMulticast, against: coreName},
 	// Two sizes show whether memory grows with the backlog.

@@ -29,6 +29,8 @@ type collector struct {
 	straightSince time.Time // when a check first found that
 	resend        bool      // the owner is to send the request again
 	grants        []grant   // for the owner to send
+
+	assemblies map[transferID]*assembly // the payloads whose responses have yet to come
 }
 
 // A grant answers a blocked responder. Without credit it tells it to stop.
@@ -41,6 +43,9 @@ func (c *collector) openEnded() bool { return c.deadline.IsZero() }
 
 // add takes a reply. e is the envelope that r was made from.
 func (c *collector) add(r *Response, e *wire.Envelope) {
+	if e.Transfer != 0 {
+		c.attach(r, e)
+	}
 	p := c.peerOf(r, e)
 	switch {
 	case p == nil:
@@ -129,6 +134,7 @@ func (c *collector) discard() {
 		c.release(&c.peers[i])
 	}
 	c.unread, c.peers, c.head, c.done = emptied(c.unread), emptied(c.peers), 0, true
+	c.assemblies = nil
 }
 
 // emptied returns s without its elements. It keeps the memory for the next

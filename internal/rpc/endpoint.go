@@ -65,8 +65,9 @@ type Config struct {
 type Endpoint struct {
 	Config
 	streams   streams
-	readers   wait.Group // the goroutines of Read
+	readers   wait.Group // the goroutines of Read, and those that take an offer
 	blocked   blocked
+	transfers transfers
 	shortcuts shortcuts
 	surveys   wait.Group
 	cancelled cancellations
@@ -107,6 +108,10 @@ func (ep *Endpoint) Receive(via *broker.Node, b wire.Bundle) error {
 			ep.cancelled.add(requestID{b.Token, e.Answer})
 		case wire.More, wire.Last, wire.Done, wire.Failed, wire.Lost:
 			ep.deliver(from, &e)
+		case wire.Offer, wire.Piece, wire.Withdraw:
+			ep.assemble(b.Token, &e)
+		case wire.Confirm, wire.Decline:
+			ep.transfers.answer(&e)
 		}
 	}
 	return nil

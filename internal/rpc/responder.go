@@ -42,7 +42,8 @@ type Responder struct {
 	first   chan<- result // gets the first response, if that is to be cached
 }
 
-// Send queues the next response. The batch is nil if nobody wants it.
+// Send queues the next response, and first waits until the caller has the payload
+// of a large one. The batch is nil if nobody wants it.
 func (r *Responder) Send(l wait.Limit, e *wire.Envelope, c outbox.Callback) (*outbox.Batch, error) {
 	if r.endpoint == nil {
 		return nil, nil
@@ -55,8 +56,7 @@ func (r *Responder) Send(l wait.Limit, e *wire.Envelope, c outbox.Callback) (*ou
 	if e.Blocked {
 		ep.blocked.add(e.Run, r)
 	}
-	// The node by which the request came is one that the caller can reach.
-	t, err := ep.Outbox.Add(l, outbox.Dest{Kind: wire.Replies, Instance: r.to.Token, Via: r.to.Via}, e, c)
+	t, err := r.queue(l, e, c)
 	if err != nil && e.Blocked {
 		ep.blocked.remove(e.Run)
 	}
@@ -67,6 +67,9 @@ func (r *Responder) Send(l wait.Limit, e *wire.Envelope, c outbox.Callback) (*ou
 	r.broadcast()
 	if err != nil {
 		r.credit += spent
+		if errors.Is(err, errReaderGone) && r.endless {
+			return nil, nil // as in reserve
+		}
 		return nil, err
 	}
 	r.seq++

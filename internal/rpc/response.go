@@ -1,6 +1,8 @@
 package rpc
 
 import (
+	"encoding/binary"
+
 	"github.com/colonymq/colony/internal/delivery"
 	"github.com/colonymq/colony/internal/wire"
 )
@@ -13,12 +15,15 @@ const (
 )
 
 // cost returns the credit that a response uses.
-func cost(e *wire.Envelope) int {
+func cost(e *wire.Envelope) int { return 1 + sizeOf(e)/creditUnit }
+
+// sizeOf returns the size of a response's payload and header.
+func sizeOf(e *wire.Envelope) int {
 	size := len(e.Payload)
 	for key, value := range e.Header {
-		size += len(key) + len(value)
+		size += len(key) + len(value) + 2*binary.MaxVarintLen32
 	}
-	return 1 + size/creditUnit
+	return size
 }
 
 // A Response is what a caller gets from a responder, or about one.

@@ -108,6 +108,10 @@ func (in *incoming) returned(payload []byte, err error) {
 // respond settles a request with its last response. If that cannot be sent, the
 // caller gets the reason in its place.
 func (in *incoming) respond(e *wire.Envelope) {
+	if in.isLarge(e) {
+		in.respondLarge(e)
+		return
+	}
 	in.job.Respond(func(c outbox.Callback) bool {
 		ep, now := in.endpoint, time.Now()
 		if e.Time = now.UnixNano(); in.started != 0 && in.runTime != nil {

@@ -30,6 +30,7 @@ type Envelope struct {
 	Seq         uint64 // position among the replies of one run, from 0
 	Run         uint64 // names one run of a handler within its instance; 0 if this reply is its only one
 	Attempt     int    // of the request, unless it is the first
+	Transfer    uint64 // if not 0, names a payload that travels ahead of its response, in pieces
 	Blocked     bool   // the responder has used its credit, and waits for Credit or Stop
 	Step        Step
 	Shared      bool   // the responder stands for its whole service (unicast)
@@ -54,6 +55,12 @@ const (
 	Credit Step = 9  // to the blocked run that Answer names: Seq is its new credit
 	Stop   Step = 10 // to the same: nobody reads any more
 	Cancel Step = 11 // the caller has given up its request with the Ask in Answer
+
+	Offer    Step = 12 // the responder wants to begin Transfer, of Seq bytes
+	Piece    Step = 13 // Payload belongs at the offset Seq of Transfer
+	Withdraw Step = 14 // the responder has given up Transfer
+	Confirm  Step = 15 // the caller has Seq bytes of the transfer that Answer names, and room for the rest
+	Decline  Step = 16 // the caller does not want that transfer
 )
 
 // The flags that every event or call needs come first, so that they fit in
@@ -81,6 +88,7 @@ const (
 	tagRun = 1 + iota
 	tagAttempt
 	tagPath // once for each handler
+	tagTransfer
 )
 
 // Append adds the envelope to a bundle as one record.
@@ -90,7 +98,7 @@ func (e *Envelope) Append(b []byte) []byte {
 		bit(e.Endless, isEndless) | bit(len(e.Header) > 0, hasHeader) | bit(e.NotBefore != 0, hasNotBefore) |
 		bit(e.CacheKey != "", hasCacheKey) | bit(e.CacheHit, isCacheHit) |
 		bit(e.ContentType != "", hasContentType) | bit(e.Code != "" || e.Text != "", hasError) |
-		bit(e.Blocked, isBlocked) | bit(e.Run != 0 || e.Attempt != 0 || len(e.Path) > 0, hasOptional) | bit(e.Slow, isSlow)
+		bit(e.Blocked, isBlocked) | bit(e.Run != 0 || e.Attempt != 0 || e.Transfer != 0 || len(e.Path) > 0, hasOptional) | bit(e.Slow, isSlow)
 
 	b, start := beginRecord(b)
 	if e.CallType != "" {
@@ -132,7 +140,7 @@ func (e *Envelope) Append(b []byte) []byte {
 		for _, handler := range e.Path {
 			fields = appendString(appendInt(fields, tagPath), handler)
 		}
-		b = appendBytes(b, fields)
+		b = appendBytes(b, appendNumberField(fields, tagTransfer, e.Transfer))
 	}
 	return endRecord(append(b, e.Payload...), start)
 }
@@ -200,6 +208,8 @@ func (e *Envelope) decodeOptional(r *reader) {
 			e.Attempt = value.int()
 		case tagPath:
 			e.Path = append(e.Path, string(value.rest))
+		case tagTransfer:
+			e.Transfer = value.uvarint()
 		}
 	}
 }

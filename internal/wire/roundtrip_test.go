@@ -77,7 +77,7 @@ func (s source) envelope() wire.Envelope {
 		ID: s.string(), Time: s.int64(), NotBefore: s.int64(), Payload: s.bytes(),
 		Ask: s.uint64(), Deadline: s.int64(), CacheKey: s.string(), Answer: s.uint64(),
 		Shared: s.bool(), Endless: s.bool(), CacheHit: s.bool(), ContentType: s.string(), Code: s.string(), Text: s.string(),
-		Run: s.uint64(), Attempt: s.int(), Blocked: s.bool(),
+		Run: s.uint64(), Attempt: s.int(), Transfer: s.uint64(), Blocked: s.bool(),
 	}
 	if e.CacheKey != "" {
 		e.CacheTTL = s.int64()

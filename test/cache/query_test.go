@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"strconv"
+	"strings"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -253,7 +254,7 @@ func TestQueryErrorsAreNotStored(t *testing.T) {
 		case 2:
 			panic("oops")
 		case 3:
-			return make([]byte, 2<<20), nil
+			return make([]byte, 64<<20+1), nil
 		}
 		return []byte("v"), nil
 	})
@@ -267,7 +268,19 @@ func TestQueryErrorsAreNotStored(t *testing.T) {
 func TestAnswerTooLargeForTheCacheStillReachesEveryCaller(t *testing.T) {
 	large := string(make([]byte, 5<<10))
 	s := newShop(t, handle, func(context.Context, colony.Message) ([]byte, error) { return []byte(large), nil }, cacheBytes(4<<10))
-	together(9, func(i int) { assert.Equal(t, answer{payload: large}, s.ask(s.at(i, query("k")))) })
+	together(9, func(i int) { assert.Equal(t, large, s.ask(s.at(i, query("k"))).payload) })
+	assert.Equal(t, answer{payload: large}, s.ask(s.at(0, query("k"))))
+}
+
+func TestAnswerTooLargeForNSQReachesEveryCallerAndIsNotStored(t *testing.T) {
+	large := strings.Repeat("ant", 1<<20)
+	s := newShop(t, handle, func(context.Context, colony.Message) ([]byte, error) { return []byte(large), nil })
+	together(6, func(i int) {
+		got := s.ask(s.at(i, query("k")))
+		assert.NoError(t, got.err)
+		assert.True(t, got.payload == large, "the payload differs")
+	})
+	assert.False(t, s.ask(s.at(0, query("k"))).hit)
 }
 
 func TestFirstCallersDeadlineDoesNotFailTheOthers(t *testing.T) {
