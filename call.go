@@ -22,14 +22,17 @@ import (
 // [*Error] and is not retried, but a request whose replica crashed may run
 // again on another. Where several respond, an error or an empty return is taken
 // only if none has anything better.
+//
+// The request must fit nsqd's --max-msg-size, and the response may have a payload
+// of 64 MiB. Anything larger fails with [ErrTooLarge].
 func (s *Service) Call(ctx context.Context, m Message) (response Message, err error) {
+	var st *rpc.Stream
 	if s.observer != nil {
 		var end func(error)
 		ctx, end = s.beginSending(ctx, Calling, &m)
-		defer func() { end(err) }()
+		defer func() { end(sendOutcome(err, st != nil)) }()
 	}
-	st, err := s.call(ctx, &m, Calling)
-	if err != nil {
+	if st, err = s.call(ctx, &m, Calling); err != nil {
 		return Message{}, s.failure("call", m.ContentType, err)
 	}
 	defer st.Close()
@@ -65,10 +68,11 @@ func (s *Service) Gather(ctx context.Context, m Message) iter.Seq2[Message, erro
 	return func(yield func(Message, error) bool) {
 		ctx, m := ctx, m
 		var failed error
+		var st *rpc.Stream
 		if s.observer != nil {
 			var end func(error)
 			ctx, end = s.beginSending(ctx, Gathering, &m)
-			defer func() { end(failed) }()
+			defer func() { end(sendOutcome(failed, st != nil)) }()
 		}
 		// The request may have to be sent again while the loop's body runs.
 		m.Payload, m.Header = bytes.Clone(m.Payload), maps.Clone(m.Header)
@@ -112,9 +116,10 @@ func (s *Service) Request(m Message, h Handler) (err error) {
 	if h == nil {
 		return s.failure("request", m.ContentType, errNilHandler)
 	}
+	var st *rpc.Stream
 	if s.observer != nil {
 		_, end := s.beginSending(context.Background(), Requesting, &m)
-		defer func() { end(err) }()
+		defer func() { end(sendOutcome(err, st != nil)) }()
 	}
 	l, req, err := s.request(context.Background(), &m, Requesting)
 	if err != nil {

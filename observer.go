@@ -3,6 +3,8 @@ package colony
 import (
 	"context"
 	"slices"
+
+	"github.com/colonymq/colony/internal/outbox"
 )
 
 // An Observer watches a service, for traces and metrics. Its methods are called
@@ -95,16 +97,25 @@ func (s *Service) countLookup(contentType string, hit bool) {
 
 func (s *Service) publishObserved(ctx context.Context, ms []Message) error {
 	observed := slices.Clone(ms)
-	ends := make([]func(error), 0, len(ms))
+	ends := make([]func(error), len(ms))
 	for i := range observed {
 		if m := &observed[i]; m.answers == nil {
-			_, end := s.beginSending(ctx, Publishing, m)
-			ends = append(ends, end)
+			_, ends[i] = s.beginSending(ctx, Publishing, m)
 		}
 	}
-	err := s.publish(ctx, observed)
-	for _, end := range ends {
-		end(err)
+	queued, err := s.publish(ctx, observed)
+	for i, end := range ends {
+		if end != nil {
+			end(sendOutcome(err, i < queued))
+		}
 	}
 	return err
+}
+
+// sendOutcome returns an operation's error as its observer is to see it.
+func sendOutcome(err error, queued bool) error {
+	if err == nil || queued {
+		return err
+	}
+	return outbox.Unsent{Err: err}
 }

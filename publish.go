@@ -25,6 +25,9 @@ func (s *Service) Emit(m Message) error { return s.Publish(context.Background(),
 // A message for an instance that is not there fails with [ErrNoResponders].
 // Order is not promised between events, but is between responses.
 //
+// An event must fit nsqd's --max-msg-size, and a response may have a payload of
+// 64 MiB. Anything larger fails with [ErrTooLarge].
+//
 // Publish waits while nsqd, the reader of the responses, or an instance that gets its
 // own copy is far behind. If time runs out, the error names that instance.
 func (s *Service) Publish(ctx context.Context, ms ...Message) error {
@@ -36,16 +39,18 @@ func (s *Service) Publish(ctx context.Context, ms ...Message) error {
 	if s.observer != nil {
 		return s.publishObserved(ctx, ms)
 	}
-	return s.publish(ctx, ms)
+	_, err := s.publish(ctx, ms)
+	return err
 }
 
-func (s *Service) publish(ctx context.Context, ms []Message) error {
+// publish also returns how many messages, from the first on, were queued for nsqd.
+func (s *Service) publish(ctx context.Context, ms []Message) (queued int, err error) {
 	if len(ms) == 0 {
-		return nil
+		return 0, nil
 	}
 	l, err := s.ready(ctx)
 	if err != nil {
-		return s.failure("publish", ms[0].ContentType, err)
+		return 0, s.failure("publish", ms[0].ContentType, err)
 	}
 
 	type pending struct {
@@ -56,7 +61,7 @@ func (s *Service) publish(ctx context.Context, ms []Message) error {
 	for i := range ms {
 		batch, err := s.send(l, &ms[i])
 		if err != nil {
-			return s.failure("publish", ms[i].ContentType, err)
+			return i, s.failure("publish", ms[i].ContentType, err)
 		}
 		if batch != nil && (len(sent) == 0 || sent[len(sent)-1].batch != batch) {
 			sent = append(sent, pending{batch, i})
@@ -64,10 +69,10 @@ func (s *Service) publish(ctx context.Context, ms []Message) error {
 	}
 	for _, p := range sent {
 		if err := ms[p.first].outcome(p.batch.Wait(l)); err != nil {
-			return s.failure("publish", ms[p.first].ContentType, err)
+			return len(ms), s.failure("publish", ms[p.first].ContentType, err)
 		}
 	}
-	return nil
+	return len(ms), nil
 }
 
 // send queues an event or a response. The batch is nil for a response that

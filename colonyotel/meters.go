@@ -11,6 +11,7 @@ import (
 	"go.opentelemetry.io/otel/metric/noop"
 
 	"github.com/colonymq/colony"
+	"github.com/colonymq/colony/internal/outbox"
 )
 
 type meters struct {
@@ -72,7 +73,9 @@ func (m *meters) record(ctx context.Context, op colony.Operation, took time.Dura
 		}
 		m.operations.Record(ctx, took.Seconds(), set)
 	default:
-		m.sent.Add(ctx, 1, set)
+		if _, unsent := err.(outbox.Unsent); !unsent { //nolint:errorlint // only the outermost error speaks of this message
+			m.sent.Add(ctx, 1, set)
+		}
 		m.operations.Record(ctx, took.Seconds(), set)
 	}
 }

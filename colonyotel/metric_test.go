@@ -103,7 +103,7 @@ func TestErrorsAreCountedByClass(t *testing.T) {
 		"sold_out":      func(context.Context, colony.Message) ([]byte, error) { return nil, &colony.Error{Code: "sold_out"} },
 		"_OTHER":        func(context.Context, colony.Message) ([]byte, error) { return nil, errors.New("order 17 failed") },
 		"panic":         func(context.Context, colony.Message) ([]byte, error) { panic("on purpose") },
-		"too_large":     func(context.Context, colony.Message) ([]byte, error) { return make([]byte, 2<<20), nil },
+		"too_large":     func(context.Context, colony.Message) ([]byte, error) { return make([]byte, 64<<20+1), nil },
 		"no_responders": nil,
 	} {
 		if f != nil {
@@ -118,7 +118,33 @@ func TestErrorsAreCountedByClass(t *testing.T) {
 	expired, cancel := context.WithTimeout(t.Context(), 0)
 	defer cancel()
 	require.Error(t, s.Publish(expired, s.NewMessage("late", nil)))
-	r.requireCount(1, "messaging.client.sent.messages", "error.type", "timeout")
+	r.requireCount(1, "messaging.client.operation.duration", "error.type", "timeout")
+}
+
+func TestAMessageThatNeverLeftIsNotCountedAsSent(t *testing.T) {
+	t.Parallel()
+	r := newRig(t)
+	s, huge := r.service("shop"), make([]byte, 2<<20)
+	require.NoError(t, s.Handle("dump", func(context.Context, colony.Message) ([]byte, error) { return nil, colony.ErrTooLarge }))
+	cancelled, cancel := context.WithCancel(t.Context())
+	cancel()
+
+	unsent, oversize := s.NewMessage("unsent", nil), s.NewMessage("unsent", huge)
+	require.ErrorIs(t, s.Publish(cancelled, unsent), context.Canceled)
+	require.ErrorIs(t, s.Publish(t.Context(), s.NewMessage("first", nil), oversize, unsent), colony.ErrTooLarge)
+	require.ErrorIs(t, s.Request(oversize, func(<-chan colony.Message) error { return nil }), colony.ErrTooLarge)
+	_, err := s.Call(t.Context(), unsent)
+	require.ErrorIs(t, err, colony.ErrNoResponders)
+	for _, err := range s.Gather(t.Context(), unsent) {
+		require.ErrorIs(t, err, colony.ErrNoResponders)
+	}
+	_, err = s.Call(t.Context(), s.NewMessage("dump", nil))
+	require.ErrorIs(t, err, colony.ErrTooLarge)
+
+	r.requireCount(6, "messaging.client.operation.duration", destination, "unsent")
+	r.requireCount(0, "messaging.client.sent.messages", destination, "unsent")
+	r.requireCount(1, "messaging.client.sent.messages", destination, "first")
+	r.requireCount(1, "messaging.client.sent.messages", destination, "dump", "error.type", "too_large")
 }
 
 func TestRetriesAndDeadLettersAreCounted(t *testing.T) {

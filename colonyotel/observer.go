@@ -90,17 +90,21 @@ func New(opts ...Option) *Observer {
 
 // Begin starts the span of an operation. Services call it; programs need not.
 func (o *Observer) Begin(ctx context.Context, a colony.Activity) (context.Context, map[string]string, func(error)) {
-	header, kind, form := a.Message.Header, trace.SpanKindProducer, o.remote
+	header, form := a.Message.Header, o.remote
+	var links []trace.Link
 	switch {
 	case receives(a.Operation):
-		ctx, kind, form = extract(ctx, o.remote, header), trace.SpanKindConsumer, o.local
+		ctx, form = extract(ctx, o.remote, header), o.local
+		if sender := trace.SpanContextFromContext(ctx); sender.IsValid() {
+			links = []trace.Link{{SpanContext: sender}}
+		}
 	case !trace.SpanContextFromContext(ctx).IsValid():
 		ctx = extract(ctx, o.local, header) // it is being forwarded, or has been through Attach
 	}
 
 	attrs := operationAttributes(a)
 	ctx, span := o.tracer.Start(ctx, string(a.Operation)+" "+text(a.Message.ContentType),
-		trace.WithSpanKind(kind), trace.WithAttributes(attrs...))
+		trace.WithSpanKind(spanKind(a.Operation)), trace.WithLinks(links...), trace.WithAttributes(attrs...))
 	if span.IsRecording() {
 		span.SetAttributes(messageAttributes(a)...)
 	}
@@ -122,6 +126,19 @@ func (o *Observer) Begin(ctx context.Context, a colony.Activity) (context.Contex
 func (o *Observer) Count(service string, c colony.Counter, contentType string, n int) {
 	if counter, ok := o.meters.counters[c]; ok {
 		counter.Add(context.Background(), int64(n), metric.WithAttributes(serviceAttributes(service, contentType)...))
+	}
+}
+
+// spanKind follows the operation's type. A sending span is a producer because its
+// context is the one that travels with the message.
+func spanKind(op colony.Operation) trace.SpanKind {
+	switch op {
+	case colony.Handling:
+		return trace.SpanKindConsumer
+	case colony.Consuming:
+		return trace.SpanKindClient
+	default:
+		return trace.SpanKindProducer
 	}
 }
 

@@ -14,6 +14,7 @@ import (
 	"go.opentelemetry.io/otel/codes"
 	"go.opentelemetry.io/otel/propagation"
 	sdktrace "go.opentelemetry.io/otel/sdk/trace"
+	"go.opentelemetry.io/otel/sdk/trace/tracetest"
 	"go.opentelemetry.io/otel/trace"
 
 	"github.com/colonymq/colony"
@@ -67,6 +68,37 @@ func TestOneTraceCrossesThreeServices(t *testing.T) {
 			}, attributes(span.Attributes))
 		}
 	}
+}
+
+func TestReceivingSpansHaveTheirKindAndLinkToTheSender(t *testing.T) {
+	t.Parallel()
+	r := newRig(t)
+	s := r.service("shop")
+	require.NoError(t, s.Handle("handled", echo))
+	require.NoError(t, s.Handle("bare", echo))
+	require.NoError(t, s.Publish(t.Context(), s.NewMessage("handled", nil), s.NewMessage("consumed", nil)))
+	require.NoError(t, s.PublishBare(t.Context(), "bare", []byte("x")))
+	require.NoError(t, s.Consume("consumed", func(ms <-chan colony.Message) error {
+		receive(t, ms)
+		return nil
+	}))
+
+	spans := map[string]tracetest.SpanStub{}
+	for _, span := range r.await(5) {
+		spans[span.Name] = span
+	}
+	for name, want := range map[string]struct {
+		kind   trace.SpanKind
+		sender string
+	}{
+		"handle handled":   {trace.SpanKindConsumer, "publish handled"},
+		"consume consumed": {trace.SpanKindClient, "publish consumed"},
+	} {
+		assert.Equal(t, want.kind, spans[name].SpanKind, name)
+		require.Len(t, spans[name].Links, 1, name)
+		assert.Equal(t, spans[want.sender].SpanContext.WithRemote(true), spans[name].Links[0].SpanContext, name)
+	}
+	assert.Empty(t, spans["handle bare"].Links)
 }
 
 func TestGatherHasAChildForEachReplica(t *testing.T) {

@@ -12,6 +12,12 @@ import (
 // ErrNoResponders means that no live instance would get a message.
 var ErrNoResponders = errors.New("no live instance handles it")
 
+// Unsent is how an observer learns that an operation failed before its message was queued.
+type Unsent struct{ Err error }
+
+func (u Unsent) Error() string { return u.Err.Error() }
+func (u Unsent) Unwrap() error { return u.Err }
+
 // A Dest is where envelopes go. Those for one Dest may share a bundle.
 type Dest struct {
 	Kind        wire.Kind
