@@ -19,6 +19,7 @@ require (
 	go.uber.org/goleak v1.3.0
 	golang.org/x/mod v0.21.0
 	golang.org/x/term v0.25.0
+	golang.org/x/text v0.3.8
 )
 
 require (

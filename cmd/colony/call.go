@@ -52,11 +52,11 @@ func (c *callCmd) Run(ctx context.Context, con *console, conn *connection) error
 	if c.Payload == nil && isTerminal(os.Stdin) {
 		c.Payload = new(verbatim)
 	}
-	payload, err := c.payload(ctx, con)
+	payload, err := c.payload(ctx, con, conn)
 	if err != nil {
 		return err
 	}
-	s, leave, err := conn.service(ctx)
+	s, leave, err := conn.service(ctx, ops.Name)
 	if err != nil {
 		return err
 	}

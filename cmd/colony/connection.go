@@ -9,6 +9,7 @@ import (
 	"io"
 	"log/slog"
 	"os"
+	"strings"
 	"time"
 
 	"github.com/colonymq/colony"
@@ -33,11 +34,21 @@ type connection struct {
 	log io.Writer
 }
 
+// trimVariables removes the line end from each of colony's variables. A file that was
+// saved on Windows leaves a carriage return there, and a secret's file a newline.
+func trimVariables() {
+	for _, entry := range os.Environ() {
+		if name, value, _ := strings.Cut(entry, "="); strings.HasPrefix(name, "COLONY_") {
+			_ = os.Setenv(name, strings.TrimRight(value, "\r\n")) // it was valid before
+		}
+	}
+}
+
 // service joins the colony through the public API.
-func (c *connection) service(ctx context.Context) (s *colony.Service, leave func(), err error) {
+func (c *connection) service(ctx context.Context, name string) (s *colony.Service, leave func(), err error) {
 	s, err = connect(ctx, c, func(ctx context.Context, config ops.Config) (*colony.Service, error) {
 		return colony.Open(ctx, colony.Config{
-			Name: ops.Name, Lookupd: config.Lookupd, NSQD: config.NSQD, Namespace: config.Namespace,
+			Name: name, Lookupd: config.Lookupd, NSQD: config.NSQD, Namespace: config.Namespace,
 			Timeout: config.Timeout, TLS: config.TLS, AuthSecret: config.AuthSecret, Logger: config.Logger,
 		})
 	})
@@ -72,6 +83,9 @@ func connect[T any](ctx context.Context, c *connection, open func(context.Contex
 func (c *connection) config(log *slog.Logger) (config ops.Config, err error) {
 	if c.Timeout <= 0 || c.ConnectTimeout <= 0 {
 		return config, errors.New("--timeout and --connect-timeout must be positive")
+	}
+	if c.Namespace != strings.TrimSpace(c.Namespace) {
+		return config, fmt.Errorf("the namespace %q starts or ends with white space; check --namespace and COLONY_NAMESPACE", c.Namespace)
 	}
 	config = ops.Config{Namespace: c.Namespace, Timeout: c.Timeout, Config: broker.Config{
 		Lookupd: c.Lookupd, NSQD: c.NSQD, AuthSecret: c.AuthSecret, Logger: log, ClientID: ops.Name,

@@ -1,31 +1,21 @@
 package main
 
 import (
-	"bufio"
-	"bytes"
 	"context"
 	"errors"
-	"fmt"
-	"io"
-	"os"
 	"time"
 
 	"github.com/colonymq/colony"
+	"github.com/colonymq/colony/internal/ops"
 )
-
-// maxInput bounds what is read as one payload. It is far above what nsqd takes
-// by default, and the library checks the true limit.
-const maxInput = 256 << 20
-
-var errInputTooLarge = fmt.Errorf("%w: over %d MiB", colony.ErrTooLarge, maxInput>>20)
 
 // outgoing holds the arguments that emit and call share.
 type outgoing struct {
-	Type    nonEmpty          `arg:"" help:"The content type."`
-	Payload *verbatim         `arg:"" optional:"" help:"The payload. Without it, standard input is read."`
-	Header  map[string]string `short:"H" mapsep:"none" placeholder:"KEY=VALUE" help:"A header; repeat for more."`
-	To      nonEmpty          `placeholder:"SERVICE" help:"Send to this service alone."`
-	ToID    nonEmpty          `name:"to-id" placeholder:"ID" help:"With --to, send to this instance alone."`
+	Type    nonEmpty  `arg:"" help:"The content type."`
+	Payload *verbatim `arg:"" optional:"" help:"The payload. Without it, standard input is read."`
+	Header  header    `short:"H" placeholder:"'KEY: VALUE'" help:"A header, as for curl or as KEY=VALUE; repeat for more."`
+	To      nonEmpty  `placeholder:"SERVICE" help:"Send to this service alone."`
+	ToID    nonEmpty  `name:"to-id" placeholder:"ID" help:"With --to, send to this instance alone."`
 }
 
 func (o *outgoing) check() error {
@@ -40,27 +30,17 @@ func (o *outgoing) message(payload []byte) colony.Message {
 }
 
 // payload returns the argument or, without one, all of standard input.
-func (o *outgoing) payload(ctx context.Context, con *console) ([]byte, error) {
+func (o *outgoing) payload(ctx context.Context, con *console, conn *connection) ([]byte, error) {
 	if o.Payload != nil {
 		return *o.Payload, nil
 	}
-	hintAtInput(con)
-	payload, err := await(ctx, func() ([]byte, error) { return io.ReadAll(io.LimitReader(os.Stdin, maxInput+1)) })
-	if len(payload) > maxInput {
-		return nil, errInputTooLarge
-	}
-	return payload, err
-}
-
-func hintAtInput(con *console) {
-	if isTerminal(os.Stdin) {
-		con.notef("Reading standard input; end it with Ctrl-D.")
-	}
+	return newInput(ctx, con, conn).all(ctx)
 }
 
 type emitCmd struct {
 	outgoing
-	Lines bool `help:"Send each line of standard input as an event."`
+	Lines bool `help:"Send each line of standard input as an event, except blank ones."`
+	Bare  bool `help:"Send plain NSQ messages, for consumers that do not use colony."`
 }
 
 func (*emitCmd) Help() string {
@@ -68,38 +48,56 @@ func (*emitCmd) Help() string {
 
 Examples:
 
-	colony emit order.placed '{"id": 7}'
+	colony emit order.placed '{"id": 7}' -H 'tenant: acme'
 	colony emit image/png --to thumbnailer < photo.png
-	colony emit order.placed --lines < orders.jsonl`
+	colony emit order.placed --lines < orders.jsonl
+	colony emit clicks --bare --lines < clicks.log`
 }
 
 func (e *emitCmd) Validate() error {
-	if e.Lines && e.Payload != nil {
+	switch {
+	case e.Lines && e.Payload != nil:
 		return errors.New("--lines reads standard input, so it takes no payload")
+	case e.Bare && (e.Header != nil || e.To != ""):
+		return errors.New("--bare does not work with --header or --to, since a plain NSQ message is only its payload")
 	}
 	return e.check()
 }
 
 func (e *emitCmd) Run(ctx context.Context, con *console, conn *connection) error {
-	s, leave, err := conn.service(ctx)
+	s, leave, err := conn.service(ctx, ops.Name)
 	if err != nil {
 		return err
 	}
 	defer leave()
 
-	sent := 1
-	if e.Lines {
-		hintAtInput(con)
-		start := time.Now()
-		if sent, err = e.emitLines(ctx, con, s); err != nil {
-			con.notef("nsqd accepted the first %s; some later ones may have been sent too.", count(sent, "line"))
+	sent := 0
+	send := func(payloads [][]byte) error {
+		if err := e.publish(ctx, s, payloads); err != nil {
 			return err
 		}
-		con.notef("Sent %s in %v.", count(sent, "event"), rounded(time.Since(start)))
+		sent += len(payloads)
+		return nil
+	}
+	if e.Lines {
+		start := time.Now()
+		lines, err := newInput(ctx, con, conn).lines(ctx, func(payloads [][]byte) error {
+			con.progressf("Sent %s", count(sent, "event"))
+			return send(payloads)
+		})
+		if err != nil {
+			con.notef("nsqd accepted the first %s; some later ones may have been sent too.", count(lines, "line"))
+			return err
+		}
+		skipped := ""
+		if lines > sent {
+			skipped = ", and skipped " + count(lines-sent, "blank line")
+		}
+		con.notef("Sent %s in %v%s.", count(sent, "event"), rounded(time.Since(start)), skipped)
 	} else {
-		payload, err := e.payload(ctx, con)
+		payload, err := e.payload(ctx, con, conn)
 		if err == nil {
-			err = s.Publish(ctx, e.message(payload))
+			err = send([][]byte{payload})
 		}
 		if err != nil {
 			return err
@@ -112,40 +110,13 @@ func (e *emitCmd) Run(ctx context.Context, con *console, conn *connection) error
 	return nil
 }
 
-// emitLines publishes together whatever lines have arrived, so that a file goes
-// in large bundles and a slow pipe's lines go at once.
-func (e *emitCmd) emitLines(ctx context.Context, con *console, s *colony.Service) (sent int, err error) {
-	input := bufio.NewScanner(os.Stdin)
-	input.Buffer(make([]byte, 128<<10), maxInput)
-	input.Split(wholeLines)
-	var batch []colony.Message
-	for {
-		more, err := await(ctx, func() (bool, error) { return input.Scan(), input.Err() })
-		if errors.Is(err, bufio.ErrTooLong) {
-			return sent, errInputTooLarge
-		}
-		if !more {
-			return sent, err
-		}
-		batch = batch[:0]
-		for text := range bytes.Lines(input.Bytes()) {
-			batch = append(batch, e.message(bytes.TrimSuffix(bytes.TrimSuffix(text, []byte("\n")), []byte("\r"))))
-		}
-		if err := s.Publish(ctx, batch...); err != nil {
-			return sent, err
-		}
-		sent += len(batch)
-		con.progressf("Sent %s", count(sent, "event"))
+func (e *emitCmd) publish(ctx context.Context, s *colony.Service, payloads [][]byte) error {
+	if e.Bare {
+		return s.PublishBare(ctx, string(e.Type), payloads...)
 	}
-}
-
-// wholeLines is a bufio.SplitFunc that takes all the complete lines at once.
-func wholeLines(data []byte, atEOF bool) (advance int, token []byte, err error) {
-	if advance = bytes.LastIndexByte(data, '\n') + 1; atEOF {
-		advance = len(data)
+	messages := make([]colony.Message, len(payloads))
+	for i, payload := range payloads {
+		messages[i] = e.message(payload)
 	}
-	if advance == 0 {
-		return 0, nil, nil
-	}
-	return advance, data[:advance], nil
+	return s.Publish(ctx, messages...)
 }

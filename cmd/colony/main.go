@@ -19,15 +19,16 @@ import (
 )
 
 type commandLine struct {
-	Up     upCmd     `cmd:"" help:"Run a local NSQ cluster, with nsqadmin."`
-	Emit   emitCmd   `cmd:"" help:"Publish an event, or one for each line of input."`
-	Call   callCmd   `cmd:"" help:"Send a request and print the response."`
-	Tail   tailCmd   `cmd:"" help:"Watch live traffic without taking any of it."`
-	Ls     lsCmd     `cmd:"" help:"List services, backlogs and dead letters."`
-	Graph  graphCmd  `cmd:"" help:"Print the flow between services as Mermaid."`
-	Dead   deadCmd   `cmd:"" help:"List, replay or purge dead letters."`
-	Retire retireCmd `cmd:"" help:"Remove the channels of a service that is gone for good."`
-	Drop   dropCmd   `cmd:"" help:"Delete the backlog of a content type that has no subscriber."`
+	Up      upCmd      `cmd:"" help:"Run a local NSQ cluster, with nsqadmin."`
+	Emit    emitCmd    `cmd:"" help:"Publish an event, or one for each line of input."`
+	Call    callCmd    `cmd:"" help:"Send a request and print the response."`
+	Gateway gatewayCmd `cmd:"" help:"Let HTTP clients call services and emit events."`
+	Tail    tailCmd    `cmd:"" help:"Watch live traffic without taking any of it."`
+	Ls      lsCmd      `cmd:"" help:"List services, backlogs and dead letters."`
+	Graph   graphCmd   `cmd:"" help:"Print the flow between services as Mermaid."`
+	Dead    deadCmd    `cmd:"" help:"List, replay or purge dead letters."`
+	Retire  retireCmd  `cmd:"" help:"Remove the channels of a service that is gone for good."`
+	Drop    dropCmd    `cmd:"" help:"Delete the backlog of a content type that has no subscriber."`
 
 	JSON       bool             `help:"Print data as JSON, one value a line."`
 	Version    kong.VersionFlag `help:"Print the version."`
@@ -80,6 +81,7 @@ func run(args []string) int {
 	// A later signal kills. One that follows at once does not: timeout(1) sends two.
 	context.AfterFunc(ctx, func() { time.AfterFunc(time.Second, stop) })
 
+	trimVariables()
 	var cli commandLine
 	con := newConsole()
 	parser := kong.Must(&cli,
@@ -105,7 +107,7 @@ func run(args []string) int {
 	switch err = cmp.Or(err, con.flush()); {
 	case err == nil, errors.Is(err, syscall.EPIPE):
 		return 0
-	case ctx.Err() != nil:
+	case ctx.Err() != nil && !errors.As(err, new(drainError)):
 		con.notef("colony: interrupted")
 		return exitInterrupted
 	}

@@ -47,6 +47,9 @@ func Watch(ctx context.Context, config Config) (*Watcher, error) {
 	return &Watcher{cluster, names.Space(config.Namespace)}, nil
 }
 
+// MaxMessage returns the size of the largest NSQ message that the connected nodes accept.
+func (w *Watcher) MaxMessage() int { return w.cluster.MaxMessage() }
+
 // Close disconnects.
 func (w *Watcher) Close() { w.cluster.Close() }
 

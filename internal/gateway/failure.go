@@ -1,0 +1,48 @@
+package gateway
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net/http"
+	"strings"
+	"time"
+
+	"github.com/colonymq/colony"
+)
+
+// A failure is an error as the client gets it.
+type failure struct {
+	status int
+	Code   string `json:"code"`
+	Text   string `json:"text"`
+}
+
+func fail(status int, code, format string, args ...any) *failure {
+	return &failure{status, code, fmt.Sprintf(format, args...)}
+}
+
+func badRequest(format string, args ...any) *failure {
+	return fail(http.StatusBadRequest, "bad_request", format, args...)
+}
+
+// failureOf translates the error of a call, gather or publish that had the given context.
+func failureOf(ctx context.Context, err error) *failure {
+	text := strings.TrimPrefix(err.Error(), "colony: ")
+	refusal, refused := errors.AsType[*colony.Error](err)
+	deadline, _ := ctx.Deadline()
+	switch {
+	// A handler has the same deadline, and its error can arrive before ctx has ended.
+	case errors.Is(err, context.DeadlineExceeded), refused && !time.Now().Before(deadline):
+		return &failure{http.StatusGatewayTimeout, "timeout", text}
+	case refused:
+		return &failure{http.StatusBadGateway, refusal.Code, refusal.Text}
+	case errors.Is(err, colony.ErrResponderLost):
+		return &failure{http.StatusBadGateway, "responder_lost", text}
+	case errors.Is(err, colony.ErrNoResponders):
+		return &failure{http.StatusServiceUnavailable, "no_responders", text}
+	case errors.Is(err, colony.ErrTooLarge):
+		return &failure{http.StatusRequestEntityTooLarge, "too_large", text}
+	}
+	return &failure{http.StatusServiceUnavailable, "unavailable", text}
+}
