@@ -44,7 +44,7 @@ func (e *Engine) deadLetterDest(contentType string) outbox.Dest {
 // nsqd accepts the result.
 func (e *Engine) encodeDeadLetters(b wire.Bundle, attempts int, cause error) []byte {
 	b.Header = wire.Header{Scope: b.Scope, Token: b.Token, Name: b.Name, ID: b.ID, ContentType: b.ContentType, Failures: attempts}
-	b.Numbers = e.letters.Next(len(b.Records))
+	b.Numbers, b.Died = e.letters.Next(len(b.Records)), time.Now().UnixNano()
 	limit, reason := e.Broker.MaxMessage(), fmt.Sprint(cause)
 	room := min(limit-len(b.Encode())-wire.Headroom/4, maxReason)
 	b.Reason = cmp.Or(strings.ToValidUTF8(reason[:min(len(reason), max(room, 0))], ""), "unknown")

@@ -45,12 +45,15 @@ type Optional struct {
 	// Checkpoint, if not 0, marks a copy of records that a replica is still working
 	// on. At its first delivery the copy counts only if that replica gets it.
 	Checkpoint uint64
+	// Died is the Unix time in nanoseconds at which the records became dead letters.
+	Died int64
 }
 
 const (
 	tagNumbers = 1 + iota
 	tagCrashes
 	tagCheckpoint
+	tagDied
 )
 
 // append adds the fields. The last range of the numbers is written without its
@@ -63,7 +66,8 @@ func (o *Optional) append(b []byte) []byte {
 		}
 		b = appendField(b, tagNumbers, value)
 	}
-	return appendNumberField(appendNumberField(b, tagCrashes, uint64(o.Crashes)), tagCheckpoint, o.Checkpoint)
+	b = appendNumberField(appendNumberField(b, tagCrashes, uint64(o.Crashes)), tagCheckpoint, o.Checkpoint)
+	return appendNumberField(b, tagDied, uint64(o.Died))
 }
 
 // decode reads the fields, and leaves the last range of the numbers empty.
@@ -83,6 +87,8 @@ func (o *Optional) decode(r *reader) {
 			o.Crashes = value.int()
 		case tagCheckpoint:
 			o.Checkpoint = value.uvarint()
+		case tagDied:
+			o.Died = int64(value.uvarint())
 		}
 		r.bad = r.bad || value.bad
 	}

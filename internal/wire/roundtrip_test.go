@@ -40,7 +40,7 @@ func (s source) header() wire.Header {
 		Kind: wire.Kind(s.IntN(6)), Scope: wire.Scope(s.IntN(3)), Token: s.uint64(),
 		Name: s.string(), ID: s.string(), ContentType: s.string(), Due: s.int64(),
 		Requeued: s.bool(), Isolated: s.bool(), Hops: s.int(), Attempts: s.int(), Failures: s.int(), Reason: s.string(),
-		Doubtful: s.bool(), Optional: wire.Optional{Crashes: s.int(), Checkpoint: s.uint64()},
+		Doubtful: s.bool(), Optional: wire.Optional{Crashes: s.int(), Checkpoint: s.uint64(), Died: int64(s.uint64())},
 	}
 }
 
