@@ -76,6 +76,10 @@ func (t *trial) play(role, dir string) (a addresses) {
 		return t.serveNSQD(dir)
 	case "nats-server":
 		return t.serveNATS(dir)
+	case "gateway":
+		return t.serveGateway()
+	case "echo server":
+		return t.serveEcho()
 	case "colony responder":
 		colonyResponder(t)
 	case "micro responder":
