@@ -12,6 +12,9 @@ import (
 	"github.com/colonymq/colony/internal/ops"
 )
 
+// waitForMore is how long call waits, after the first response, to see whether it is the last.
+const waitForMore = 250 * time.Millisecond
+
 type callCmd struct {
 	outgoing
 	All      bool          `help:"Print every response of every responder, not just the first."`
@@ -65,10 +68,59 @@ func (c *callCmd) Run(ctx context.Context, con *console, conn *connection) error
 	request := c.message(payload)
 	request.CacheKey, request.CacheTTL = c.CacheKey, c.CacheTTL
 	start := time.Now()
-	if c.All {
+	switch {
+	case c.All:
 		return c.gather(ctx, con, s, request, start)
+	case c.CacheKey == "":
+		return c.first(ctx, con, s, leave, request, start)
 	}
 	response, err := s.Call(ctx, request)
+	return c.conclude(con, response, err, start)
+}
+
+// first prints the response that Call would return, and says if it is not the only one.
+// Call cannot tell that, so it gathers.
+func (c *callCmd) first(ctx context.Context, con *console, s *colony.Service, leave func(), request colony.Message, start time.Time) error {
+	var fallback colony.Message // for want of an answer: a handler's error, else a loss, else an empty response
+	failure, answered := error(colony.ErrResponderLost), false
+	for m, err := range s.Gather(ctx, request) {
+		switch empty := err == nil && len(m.Payload) == 0 && len(m.Header) == 0; {
+		case answered && empty:
+		case answered:
+			leave() // first, or the end of the loop would cancel the responders, which Call does not
+			if m.FromName == "" {
+				con.notef("More responses may follow; --all waits for them.")
+			} else {
+				con.notef("This is the first of several responses; --all prints them all.")
+			}
+			return nil
+		case err == nil && !empty:
+			if err := c.show(con, m, time.Since(start)); err != nil {
+				leave()
+				return err
+			}
+			answered = true
+			defer time.AfterFunc(waitForMore, leave).Stop() // which ends the gather with an error
+		case m.FromName == "":
+			failure = errors.Unwrap(err) // without the word "gather"
+		case fallback.Err == nil, err != nil && errors.Is(fallback.Err, colony.ErrResponderLost):
+			fallback, failure = m, m.Err
+		}
+	}
+	if answered {
+		return nil
+	}
+	if failure != nil {
+		failure = fmt.Errorf("call %.200q: %w", request.ContentType, failure)
+	}
+	if failure != nil && fallback.Err == nil {
+		return failure
+	}
+	return c.conclude(con, fallback, failure, start)
+}
+
+// conclude prints the one response of a call, if there is one.
+func (c *callCmd) conclude(con *console, response colony.Message, err error, start time.Time) error {
 	if response.FromName == "" {
 		return err
 	}

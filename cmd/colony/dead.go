@@ -19,7 +19,7 @@ type deadCmd struct {
 }
 
 // withLetters gives use the selected queues, unless all are empty.
-func withLetters(ctx context.Context, con *console, conn *connection, f ops.Filter, use func(*ops.Client, *ops.Survey, []*ops.Queue) error) error {
+func (c *choice) withLetters(ctx context.Context, con *console, conn *connection, f ops.Filter, use func(*ops.Client, *ops.Survey, []*ops.Queue) error) error {
 	return survey(ctx, conn, f, func(client *ops.Client, s *ops.Survey) error {
 		queues := s.DeadLetters(f)
 		for _, q := range s.DeadLetters(ops.Filter{}) {
@@ -27,9 +27,12 @@ func withLetters(ctx context.Context, con *console, conn *connection, f ops.Filt
 				con.notef("Leaving out NSQ topic %s, whose owner is unknown. If it is %q, name the content type.", q.Topic, f.Service)
 			}
 		}
+		if err := s.CheckNames(f); err != nil {
+			return fmt.Errorf("%w; colony ls shows what there is", err)
+		}
 		if len(queues) == 0 {
 			con.notef("No dead letters.")
-			return nil
+			return c.notFound()
 		}
 		if err := client.SetCutoff(ctx, queues); err != nil {
 			return err
@@ -46,18 +49,11 @@ func describe(q *ops.Queue) string {
 	return line(q.Service + " / " + q.ContentType)
 }
 
-// missed returns an error if another reader had some of the letters.
-func missed(q *ops.Queue, o ops.Outcome) error {
-	if o.Missed == 0 {
-		return nil
-	}
-	return fmt.Errorf("%s: another reader had %s", describe(q), count(o.Missed, "letter"))
-}
-
 type deadLsCmd struct {
 	Service nonEmpty `arg:"" optional:"" help:"One service; without it, all."`
 	Type    nonEmpty `arg:"" optional:"" help:"One content type; without it, all."`
 	Count   uint     `short:"n" placeholder:"N" help:"Stop after this many."`
+	choice
 
 	shown uint
 }
@@ -68,21 +64,25 @@ func (*deadLsCmd) Help() string {
 Examples:
 
 	colony dead ls
+	colony dead ls billing --reason timeout
 	colony dead ls billing order.placed --json | jq -r .reason | sort | uniq -c`
 }
 
 func (d *deadLsCmd) Run(ctx context.Context, con *console, conn *connection) error {
 	f := target{d.Service, d.Type}.filter()
-	return withLetters(ctx, con, conn, f, func(client *ops.Client, _ *ops.Survey, queues []*ops.Queue) error {
+	return d.withLetters(ctx, con, conn, f, func(client *ops.Client, _ *ops.Survey, queues []*ops.Queue) error {
 		var problems []error
 		for _, q := range queues {
-			o, err := client.List(ctx, q, func(messages []ops.Message) error { return d.show(con, q, messages) })
+			o, err := client.List(ctx, q, d.selection(), func(messages []ops.Message) error { return d.show(con, q, messages) })
 			if errors.Is(err, errEnough) {
 				break
 			} else if err != nil {
 				return err
 			}
-			problems = append(problems, missed(q, o))
+			problems = append(problems, d.note(q, o))
+		}
+		if d.Count == 0 || d.shown < d.Count {
+			problems = append(problems, d.notFound())
 		}
 		err := con.flush()
 		con.notef("Listed %s.", count(int(d.shown), "dead letter"))
@@ -94,14 +94,14 @@ func (d *deadLsCmd) show(con *console, q *ops.Queue, messages []ops.Message) err
 	for _, m := range messages {
 		if con.json {
 			r := newRecord(q.ContentType, m)
-			r.Service, r.Topic = q.Service, q.Topic
+			r.Service, r.Topic, r.Died = q.Service, q.Topic, m.Died
 			con.encode(r)
 		} else {
 			con.printf("%s  %s  %s\n", m.Time.Format(time.DateTime), describe(q), line(m.ID))
-			if m.Reason != "" {
-				con.printf("    after %s: %s\n", count(m.Attempts, "attempt"), line(m.Reason))
+			if died := m.Died.Format(time.DateTime); m.Reason != "" {
+				con.printf("    died %s after %s: %s\n", died, count(m.Attempts, "attempt"), line(m.Reason))
 			} else {
-				con.printf("    too large to be kept with its reason\n")
+				con.printf("    died %s, too large to be kept with its reason\n", died)
 			}
 			con.printf("    %s\n", summary(m))
 		}
@@ -116,6 +116,7 @@ func (d *deadLsCmd) show(con *console, q *ops.Queue, messages []ops.Message) err
 
 type deadReplayCmd struct {
 	target
+	choice
 	AnyInstance bool `help:"Also replay letters that were for one instance, to the service as a whole."`
 }
 
@@ -131,18 +132,19 @@ func (*deadReplayCmd) Help() string {
 Examples:
 
 	colony dead replay billing
-	colony dead replay billing order.placed`
+	colony dead replay billing order.placed --reason "connection refused"
+	colony dead replay billing --id ej9fj0kc7rhfo-1`
 }
 
 func (d *deadReplayCmd) Run(ctx context.Context, con *console, conn *connection) error {
-	return withLetters(ctx, con, conn, d.filter(), func(client *ops.Client, s *ops.Survey, queues []*ops.Queue) error {
+	return d.withLetters(ctx, con, conn, d.filter(), func(client *ops.Client, s *ops.Survey, queues []*ops.Queue) error {
 		var problems []error
 		for _, q := range queues {
 			if err := s.CanReplay(q); err != nil {
 				problems = append(problems, err)
 				continue
 			}
-			o, err := client.Replay(ctx, q, d.AnyInstance, func(done int) { con.progressf("Replayed %d of %d", done, max(done, q.Total())) })
+			o, err := client.Replay(ctx, q, d.selection(), d.AnyInstance, d.progress(con, "Replayed", q))
 			conclude(con, q, "Replayed", o)
 			if err != nil {
 				return err
@@ -150,14 +152,15 @@ func (d *deadReplayCmd) Run(ctx context.Context, con *console, conn *connection)
 			for _, why := range slices.Sorted(maps.Keys(o.Skipped)) {
 				problems = append(problems, fmt.Errorf("%s: left %s: %s", describe(q), count(o.Skipped[why], "letter"), skipReasons[why]))
 			}
-			problems = append(problems, missed(q, o))
+			problems = append(problems, d.note(q, o))
 		}
-		return errors.Join(problems...)
+		return errors.Join(append(problems, d.notFound())...)
 	})
 }
 
 type deadPurgeCmd struct {
 	target
+	choice
 	consent
 }
 
@@ -167,20 +170,19 @@ func (*deadPurgeCmd) Help() string {
 Examples:
 
 	colony dead purge billing order.placed
+	colony dead purge billing --id ej9fj0kc7rhfo-1
 	colony dead ls billing --json > kept.jsonl && colony dead purge billing --yes`
 }
 
 func (d *deadPurgeCmd) Run(ctx context.Context, con *console, conn *connection) error {
-	return withLetters(ctx, con, conn, d.filter(), func(client *ops.Client, _ *ops.Survey, queues []*ops.Queue) error {
+	return d.withLetters(ctx, con, conn, d.filter(), func(client *ops.Client, _ *ops.Survey, queues []*ops.Queue) error {
 		if !d.Yes {
-			total := 0
-			for _, q := range queues {
-				n, err := client.CountLetters(ctx, q)
-				if err != nil {
-					return err
-				}
-				con.notef("%s: %s", describe(q), count(n, "dead letter"))
-				total += n
+			total, err := d.countLetters(ctx, con, client, queues)
+			if err != nil {
+				return err
+			}
+			if total == 0 {
+				return d.notFound()
 			}
 			if err := con.confirm(ctx, "Delete "+count(total, "dead letter")+" for good?"); err != nil {
 				return err
@@ -188,15 +190,28 @@ func (d *deadPurgeCmd) Run(ctx context.Context, con *console, conn *connection) 
 		}
 		var problems []error
 		for _, q := range queues {
-			o, err := client.Purge(ctx, q, func(done int) { con.progressf("Purged %d of %d", done, max(done, q.Total())) })
+			o, err := client.Purge(ctx, q, d.selection(), d.progress(con, "Purged", q))
 			conclude(con, q, "Purged", o)
 			if err != nil {
 				return err
 			}
-			problems = append(problems, missed(q, o))
+			problems = append(problems, d.note(q, o))
 		}
-		return errors.Join(problems...)
+		return errors.Join(append(problems, d.notFound())...)
 	})
+}
+
+// countLetters says how many letters of each queue are selected.
+func (d *deadPurgeCmd) countLetters(ctx context.Context, con *console, client *ops.Client, queues []*ops.Queue) (total int, err error) {
+	for _, q := range queues {
+		o, err := client.List(ctx, q, d.selection(), func([]ops.Message) error { return nil })
+		if err != nil {
+			return 0, err
+		}
+		con.notef("%s: %s", describe(q), count(o.Done+o.Missed, "dead letter"))
+		total += o.Done + o.Missed
+	}
+	return total, nil
 }
 
 // conclude reports what became of one queue.

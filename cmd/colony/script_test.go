@@ -33,6 +33,7 @@ func TestScripts(t *testing.T) {
 		"behave": (*world).behave, "announce": (*world).announce, "shutdown": (*world).shutdown, "get": (*world).get,
 		"channels": (*world).channels, "pub": (*world).pub, "bury": (*world).bury, "crash": (*world).crash,
 		"silent": (*world).silent, "read": (*world).read, "channel": (*world).channel,
+		"post": (*world).post, "terminate": (*world).terminate, "unescape": (*world).unescape, "oneline": (*world).oneLine,
 	} {
 		commands[name] = func(ts *testscript.TestScript, neg bool, args []string) {
 			if neg {
@@ -82,6 +83,9 @@ func (w *world) expectCode(got int, want string) {
 func (w *world) start(args []string) {
 	p := &process{Cmd: exec.Command("colony", args[1:]...), done: make(chan struct{})}
 	p.Dir, p.Env = w.ts.MkAbs("."), []string{"COLONY_LOOKUPD=" + w.ts.Getenv("COLONY_LOOKUPD"), "GORACE=" + w.ts.Getenv("GORACE")}
+	if token := w.ts.Getenv(tokenVariable); token != "" {
+		p.Env = append(p.Env, tokenVariable+"="+token)
+	}
 	p.Stdout, p.Stderr = w.create(args[0]+".out"), w.create(args[0]+".err")
 	stdin, typed, err := os.Pipe()
 	w.ts.Check(err)
@@ -103,6 +107,11 @@ func (w *world) answer(args []string) {
 func (w *world) interrupt(args []string) {
 	w.ts.Check(w.processes[args[0]].Process.Signal(syscall.SIGINT))
 	w.ended(args)
+}
+
+// terminate NAME sends SIGTERM, and does not wait.
+func (w *world) terminate(args []string) {
+	w.ts.Check(w.processes[args[0]].Process.Signal(syscall.SIGTERM))
 }
 
 // crash NAME kills a started process, unless it has ended.
@@ -171,6 +180,22 @@ func (w *world) numbers(args []string) {
 		fmt.Fprintln(&text, i+1)
 	}
 	w.ts.Check(os.WriteFile(w.ts.MkAbs(args[1]), []byte(text.String()), 0o600))
+}
+
+// oneline N FILE writes N bytes without a newline.
+func (w *world) oneLine(args []string) {
+	w.ts.Check(os.WriteFile(w.ts.MkAbs(args[1]), []byte(strings.Repeat("x", w.number(args[0]))), 0o600))
+}
+
+// unescape VARIABLE TEXT sets a variable to text that has Go's escapes, and writes a file
+// of the same name and content.
+func (w *world) unescape(args []string) {
+	text, err := strconv.Unquote(`"` + args[1] + `"`)
+	w.ts.Check(err)
+	if !strings.Contains(text, "\x00") {
+		w.ts.Setenv(args[0], text)
+	}
+	w.ts.Check(os.WriteFile(w.ts.MkAbs(args[0]), []byte(text), 0o600))
 }
 
 func (w *world) number(text string) int {

@@ -19,6 +19,7 @@ func (*tailCmd) Help() string {
 Examples:
 
 	colony tail order.placed
+	colony tail order.placed --to billing
 	colony tail order.placed --json -n 100 | jq -r .payload`
 }
 
@@ -39,9 +40,11 @@ func (t *tailCmd) Run(ctx context.Context, con *console, conn *connection) error
 		Show: func(messages []ops.Message) error {
 			for _, m := range messages {
 				if con.json {
-					con.encode(newRecord(string(t.Type), m))
+					r := newRecord(string(t.Type), m)
+					r.Attempt = m.Attempt
+					con.encode(r)
 				} else {
-					con.printf("%s %s\n", m.Time.Format("15:04:05.000"), summary(m))
+					con.printf("%s %s attempt %d, %s\n", m.Time.Format("15:04:05.000"), line(m.ID), m.Attempt, summary(m))
 				}
 				if shown++; shown == t.Count {
 					return errEnough

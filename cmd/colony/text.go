@@ -89,9 +89,11 @@ type record struct {
 	FromName    string            `json:"from_name,omitempty"`
 	FromID      string            `json:"from_id,omitempty"`
 	Request     bool              `json:"request,omitempty"`
+	Attempt     int               `json:"attempt,omitempty"`
 	Header      map[string]string `json:"header,omitempty"`
 	Payload     *string           `json:"payload,omitempty"`
 	Binary      []byte            `json:"payload_base64,omitempty"`
+	Died        time.Time         `json:"died,omitzero"`
 	Reason      string            `json:"reason,omitempty"`
 	Attempts    int               `json:"attempts,omitempty"`
 	CacheHit    bool              `json:"cache_hit,omitempty"`

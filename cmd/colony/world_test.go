@@ -114,6 +114,9 @@ func (w *world) serve(args []string) {
 	if slices.Contains(args, "broadcast") {
 		opts = append(opts, colony.Broadcast())
 	}
+	if args[2] == "flaky" {
+		opts = append(opts, colony.Retry(2, time.Millisecond))
+	}
 	w.ts.Check(s.Handle(args[1], func(ctx context.Context, m colony.Message) ([]byte, error) {
 		switch behaviour, _ := w.behaviours.Load(args[0]); behaviour {
 		case "fail":
@@ -122,6 +125,33 @@ func (w *world) serve(args []string) {
 			return []byte(hostile + "\xff"), nil
 		case "hostile-failure":
 			return nil, colony.Permanent(errors.New(hostile))
+		case "stream", "stream-and-hang":
+			for i := range 10 {
+				if err := s.Publish(ctx, s.NewResponse(m, m.ContentType, fmt.Append(nil, "part ", i))); err != nil {
+					return nil, err
+				}
+				if behaviour == "stream-and-hang" {
+					<-ctx.Done()
+				}
+			}
+			return nil, nil
+		case "empty":
+			return nil, nil
+		case "hold": // until it is told to behave otherwise
+			fmt.Fprintf(got, "%s holds %s\n", s.ID, m.Payload)
+			for behaviour == "hold" && ctx.Err() == nil {
+				time.Sleep(5 * time.Millisecond)
+				behaviour, _ = w.behaviours.Load(args[0])
+			}
+			fmt.Fprintf(got, "%s goes on: %v\n", s.ID, ctx.Err())
+		case "blame":
+			return nil, colony.Permanent(fmt.Errorf("cannot %s", m.Payload))
+		case "flaky":
+			if m.Attempt == 1 {
+				return nil, errors.New("not yet")
+			}
+		case "id":
+			fmt.Fprintln(got, "ID", m.MessageID)
 		case "hang":
 			<-ctx.Done()
 			return nil, ctx.Err()
@@ -206,6 +236,27 @@ func (w *world) channels(args []string) {
 		}
 		return text.String(), pattern.MatchString(text.String()) == (args[0] != "!")
 	})
+}
+
+// post FILE URL BODY [KEY VALUE] sends a request in the background, and appends the status
+// and body of the response to a file.
+func (w *world) post(args []string) {
+	req, err := http.NewRequestWithContext(w.t.Context(), http.MethodPost, args[1], strings.NewReader(args[2]))
+	w.ts.Check(err)
+	if len(args) > 3 {
+		req.Header.Set(args[3], args[4])
+	}
+	out := w.create(args[0])
+	go func() {
+		resp, err := http.DefaultClient.Do(req)
+		if err != nil {
+			fmt.Fprintln(out, err)
+			return
+		}
+		defer resp.Body.Close()
+		body, _ := io.ReadAll(resp.Body) // the script expects all of it
+		fmt.Fprintf(out, "%d %s\n", resp.StatusCode, body)
+	}()
 }
 
 // get URL writes a page to standard output.

@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"net/http"
 	"strings"
-	"time"
 
 	"github.com/colonymq/colony"
 )
@@ -26,14 +25,12 @@ func badRequest(format string, args ...any) *failure {
 	return fail(http.StatusBadRequest, "bad_request", format, args...)
 }
 
-// failureOf translates the error of a call, gather or publish that had the given context.
-func failureOf(ctx context.Context, err error) *failure {
+// failureOf translates the error of a call, gather or publish.
+func failureOf(err error) *failure {
 	text := strings.TrimPrefix(err.Error(), "colony: ")
 	refusal, refused := errors.AsType[*colony.Error](err)
-	deadline, _ := ctx.Deadline()
 	switch {
-	// A handler has the same deadline, and its error can arrive before ctx has ended.
-	case errors.Is(err, context.DeadlineExceeded), refused && !time.Now().Before(deadline):
+	case errors.Is(err, context.DeadlineExceeded):
 		return &failure{http.StatusGatewayTimeout, "timeout", text}
 	case refused:
 		return &failure{http.StatusBadGateway, refusal.Code, refusal.Text}

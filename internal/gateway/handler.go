@@ -90,7 +90,7 @@ func (h *handler) call(ctx context.Context, w http.ResponseWriter, m colony.Mess
 		header.Set("Colony-Responder", url.PathEscape(response.FromName)+"/"+url.PathEscape(response.FromID))
 	}
 	if err != nil {
-		h.writeError(ctx, w, err)
+		h.writeError(w, err)
 		return
 	}
 	for key, value := range response.Header {
@@ -125,10 +125,10 @@ func (h *handler) gather(ctx context.Context, w http.ResponseWriter, m colony.Me
 		l := line{FromName: response.FromName, FromID: response.FromID, ContentType: response.ContentType, Header: response.Header}
 		switch {
 		case err != nil && l.FromName == "" && !started:
-			h.writeError(ctx, w, err)
+			h.writeError(w, err)
 			return
 		case err != nil:
-			l.Error = failureOf(ctx, err)
+			l.Error = failureOf(err)
 		case utf8.Valid(response.Payload):
 			l.Payload = new(string(response.Payload))
 		default:
@@ -145,14 +145,14 @@ func (h *handler) gather(ctx context.Context, w http.ResponseWriter, m colony.Me
 func (h *handler) emit(ctx context.Context, w http.ResponseWriter, m colony.Message) {
 	m.MessageID = h.service.NewMessage(m.ContentType, nil).MessageID
 	if err := h.service.Publish(ctx, m); err != nil {
-		h.writeError(ctx, w, err)
+		h.writeError(w, err)
 		return
 	}
 	h.writeJSON(w, http.StatusAccepted, map[string]string{"message_id": m.MessageID})
 }
 
-func (h *handler) writeError(ctx context.Context, w http.ResponseWriter, err error) {
-	f := failureOf(ctx, err)
+func (h *handler) writeError(w http.ResponseWriter, err error) {
+	f := failureOf(err)
 	h.writeJSON(w, f.status, f)
 }
 

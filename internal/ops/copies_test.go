@@ -131,7 +131,7 @@ func (s *site) report() (r Report) {
 func (s *site) list() (payloads []string) {
 	s.command(func(c *Client, survey *Survey) {
 		for _, q := range survey.DeadLetters(Filter{Service: "billing"}) {
-			o, err := c.List(s.t.Context(), q, func(messages []Message) error {
+			o, err := c.List(s.t.Context(), q, Selection{}, func(messages []Message) error {
 				for _, m := range messages {
 					assert.Equal(s.t, "declined", m.Reason)
 					payloads = append(payloads, string(m.Payload))
@@ -149,7 +149,7 @@ func (s *site) list() (payloads []string) {
 func (s *site) purge() (o Outcome) {
 	s.command(func(c *Client, survey *Survey) {
 		var err error
-		o, err = c.Purge(s.t.Context(), survey.DeadLetters(Filter{})[0], func(int) {})
+		o, err = c.Purge(s.t.Context(), survey.DeadLetters(Filter{})[0], Selection{}, func(int) {})
 		require.NoError(s.t, err)
 	})
 	return o
@@ -174,7 +174,7 @@ func TestListedDeadLettersSurviveTheKillOfTheirNSQD(t *testing.T) {
 	var mu sync.Mutex
 	var handled []string
 	s.command(func(c *Client, survey *Survey) {
-		o, err := c.Replay(t.Context(), survey.DeadLetters(Filter{})[0], false, func(int) {})
+		o, err := c.Replay(t.Context(), survey.DeadLetters(Filter{})[0], Selection{}, false, func(int) {})
 		require.NoError(t, err)
 		assert.Equal(t, 40, o.Done)
 	})
@@ -240,7 +240,7 @@ func TestAnInterruptedReplayRemovesTheCopiesOfWhatItSent(t *testing.T) {
 		ctx, cancel := context.WithCancel(t.Context())
 		defer cancel()
 		var err error
-		o, err = c.Replay(ctx, survey.DeadLetters(Filter{})[0], false, func(int) { cancel() })
+		o, err = c.Replay(ctx, survey.DeadLetters(Filter{})[0], Selection{}, false, func(int) { cancel() })
 		require.ErrorIs(t, err, context.Canceled)
 	})
 	assert.Less(t, o.Done, 30)

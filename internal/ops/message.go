@@ -1,6 +1,8 @@
 package ops
 
 import (
+	"cmp"
+	"strconv"
 	"time"
 
 	"github.com/nsqio/go-nsq"
@@ -16,6 +18,8 @@ type Message struct {
 	Header           map[string]string
 	Payload          []byte
 	Request          bool
+	// Attempt is what the next handler of the message sees as Message.Attempt.
+	Attempt int
 	// Err says why the message cannot be read. Payload then has its bytes.
 	Err error
 
@@ -23,13 +27,17 @@ type Message struct {
 	// wrapped in a bundle.
 	Reason   string
 	Attempts int
+	// Died is when a dead letter became one. If its header does not say, it is when nsqd got it.
+	Died time.Time
 }
 
 // unpack returns the events and requests in an NSQ message. A plain NSQ message, or
 // a bundle that cannot be decoded, becomes one Message with the whole body as its
 // payload.
 func unpack(m *nsq.Message) []Message {
-	whole := Message{Time: time.Unix(0, m.Timestamp), Payload: m.Body}
+	// Its ID is the one that a service gives to a plain NSQ message.
+	id, arrived := string(m.ID[:])+"-"+strconv.FormatInt(m.Timestamp, 36), time.Unix(0, m.Timestamp)
+	whole := Message{ID: id, Time: arrived, Payload: m.Body, Attempt: 1, Died: arrived}
 	if !wire.IsBundle(m.Body) {
 		return []Message{whole}
 	}
@@ -49,8 +57,9 @@ func unpack(m *nsq.Message) []Message {
 			e.Time = m.Timestamp
 		}
 		messages[i] = Message{
-			ID: e.ID, Time: wire.Time(e.Time), FromName: b.Name, FromID: b.ID, Header: e.Header, Payload: e.Payload,
-			Request: e.Ask != 0, Err: err, Reason: b.Reason, Attempts: b.Failures,
+			ID: cmp.Or(e.ID, id), Time: wire.Time(e.Time), FromName: b.Name, FromID: b.ID, Header: e.Header, Payload: e.Payload,
+			Request: e.Ask != 0, Attempt: b.Attempts + b.Crashes + 1, Err: err,
+			Reason: b.Reason, Attempts: b.Failures, Died: wire.Time(cmp.Or(b.Died, m.Timestamp)),
 		}
 	}
 	return messages

@@ -16,14 +16,16 @@ func TestUnpackReturnsEachRecordWithTheBundlesHeader(t *testing.T) {
 	body := bundle(wire.Header{Name: "shop", ID: "shop-1", Attempts: 1, Failures: 3, Reason: "declined"},
 		wire.Envelope{ID: "a", Time: 5, Header: header, Payload: []byte("event")},
 		wire.Envelope{ID: "b", Ask: 1, Payload: []byte("request")}) // without a time, it gets nsqd's
-	assert.Equal(t, []Message{
-		{ID: "a", Time: time.Unix(0, 5), FromName: "shop", FromID: "shop-1", Header: header, Payload: []byte("event"), Reason: "declined", Attempts: 3},
-		{ID: "b", Time: time.Unix(0, 9), FromName: "shop", FromID: "shop-1", Request: true, Payload: []byte("request"), Reason: "declined", Attempts: 3},
-	}, unpack(&nsq.Message{Body: body, Timestamp: 9}))
+	a := Message{FromName: "shop", FromID: "shop-1", Attempt: 2, Reason: "declined", Attempts: 3, Died: time.Unix(0, 9)}
+	b := a
+	a.ID, a.Time, a.Header, a.Payload = "a", time.Unix(0, 5), header, []byte("event")
+	b.ID, b.Time, b.Request, b.Payload = "b", time.Unix(0, 9), true, []byte("request")
+	assert.Equal(t, []Message{a, b}, unpack(&nsq.Message{Body: body, Timestamp: 9}))
 }
 
 func TestUnpackReturnsAPlainMessageWhole(t *testing.T) {
-	assert.Equal(t, []Message{{Time: time.Unix(0, 9), Payload: []byte("plain")}}, unpack(&nsq.Message{Body: []byte("plain"), Timestamp: 9}))
+	assert.Equal(t, []Message{{ID: "0123456789abcdef-9", Time: time.Unix(0, 9), Payload: []byte("plain"), Attempt: 1, Died: time.Unix(0, 9)}},
+		unpack(&nsq.Message{ID: nsq.MessageID([]byte("0123456789abcdef")), Body: []byte("plain"), Timestamp: 9}))
 }
 
 func TestUnpackKeepsTheBytesThatItCannotDecode(t *testing.T) {

@@ -61,6 +61,8 @@ type union struct {
 	// visit gets each letter once, and removes it by finishing it. Nil means that the
 	// union only removes the copies of what has been removed already.
 	visit func([]deadLetter) error
+	// selection keeps from the visitor the NSQ messages of which it picks no letter.
+	selection Selection
 	// purge removes every copy from before the cutoff, whatever became of its original.
 	purge bool
 
@@ -71,8 +73,8 @@ type union struct {
 	absent                int // letters visited as copies, whose own nsqd is out of reach
 }
 
-func newUnion(purge bool, visit func([]deadLetter) error) *union {
-	return &union{visit: visit, purge: purge, origins: map[uint64]origin{}, seen: numberSet{}, removed: numberSet{}, copied: numberSet{}}
+func newUnion(sel Selection, visit func([]deadLetter) error) *union {
+	return &union{visit: visit, selection: sel, origins: map[uint64]origin{}, seen: numberSet{}, removed: numberSet{}, copied: numberSet{}}
 }
 
 // A candidate is an original, or a copy whose original may be lost.
@@ -141,6 +143,9 @@ func (u *union) offer(candidates []candidate) (err error) {
 				c.bundle.Narrow(unseen)
 				c.Body = c.bundle.Encode()
 			}
+		}
+		if !u.selection.picksFrom(c.deadLetter) {
+			continue
 		}
 		if letters = append(letters, c.deadLetter); c.absent {
 			u.absent++

@@ -38,7 +38,7 @@ func copyOf(l deadLetter) deadLetter {
 
 // recording returns a union that appends the IDs of its letters to ids.
 func recording(ids *string, remove bool) *union {
-	return newUnion(false, func(letters []deadLetter) error {
+	return newUnion(Selection{}, func(letters []deadLetter) error {
 		for _, l := range letters {
 			for _, m := range unpack(l.Message) {
 				*ids += m.ID
