@@ -25,6 +25,7 @@ const (
 
 const (
 	maxHeaderBytes = 32 << 10
+	smallBody      = 1 << 10
 	idleTimeout    = 2 * time.Minute
 )
 

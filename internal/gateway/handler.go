@@ -16,6 +16,13 @@ import (
 	"github.com/colonymq/colony"
 )
 
+// These header values are shared by all responses, which saves an allocation for each.
+var (
+	noSniff     = []string{"nosniff"}
+	octetStream = []string{"application/octet-stream"}
+	cacheHit    = map[bool][]string{true: {"true"}, false: {"false"}}
+)
+
 type handler struct {
 	Config
 	service *colony.Service
@@ -25,7 +32,7 @@ type handler struct {
 }
 
 func (h *handler) ServeHTTP(w http.ResponseWriter, r *http.Request) {
-	w.Header().Set("X-Content-Type-Options", "nosniff")
+	w.Header()["X-Content-Type-Options"] = noSniff
 	req := request{timeout: h.Timeout}
 	if f := h.accept(r, &req); f != nil {
 		h.turnAway(w, r, f)
@@ -87,7 +94,7 @@ func (h *handler) call(ctx context.Context, w http.ResponseWriter, m colony.Mess
 	response, err := h.service.Call(ctx, m)
 	header := w.Header()
 	if response.FromName != "" {
-		header.Set("Colony-Responder", url.PathEscape(response.FromName)+"/"+url.PathEscape(response.FromID))
+		header["Colony-Responder"] = []string{url.PathEscape(response.FromName) + "/" + url.PathEscape(response.FromID)}
 	}
 	if err != nil {
 		h.writeError(w, err)
@@ -99,9 +106,10 @@ func (h *handler) call(ctx context.Context, w http.ResponseWriter, m colony.Mess
 			header.Add(headerPrefix+key, value)
 		}
 	}
-	header.Set("Colony-Cache-Hit", strconv.FormatBool(response.CacheHit))
-	header.Set("Content-Type", "application/octet-stream")
-	header.Set("Content-Length", strconv.Itoa(len(response.Payload)))
+	header["Colony-Cache-Hit"], header["Content-Type"] = cacheHit[response.CacheHit], octetStream
+	if len(response.Payload) > smallBody { // net/http counts a small one itself, and faster
+		header.Set("Content-Length", strconv.Itoa(len(response.Payload)))
+	}
 	h.extendWriteDeadline(w)
 	_, _ = w.Write(response.Payload) // if the client has gone, there is nobody to tell
 }

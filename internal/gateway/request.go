@@ -135,13 +135,19 @@ func (req *request) readBody(w http.ResponseWriter, r *http.Request, limit int64
 		return badRequest("the body is the payload as it is, so it cannot have Content-Encoding %.100q", coding)
 	}
 	var err error
-	if r.ContentLength <= limit {
-		if req.message.Payload, err = io.ReadAll(http.MaxBytesReader(w, r.Body, limit)); err == nil {
-			return nil
-		}
+	switch n := r.ContentLength; {
+	case n > limit:
+		err = &http.MaxBytesError{Limit: limit}
+	case 0 <= n && n <= smallBody:
+		req.message.Payload = make([]byte, n)
+		_, err = io.ReadFull(r.Body, req.message.Payload)
+	default: // A client gets memory only for what it has sent.
+		req.message.Payload, err = io.ReadAll(http.MaxBytesReader(w, r.Body, limit))
 	}
 	switch {
-	case r.ContentLength > limit, errors.As(err, new(*http.MaxBytesError)):
+	case err == nil:
+		return nil
+	case errors.As(err, new(*http.MaxBytesError)):
 		return fail(http.StatusRequestEntityTooLarge, "too_large", "the body is over this gateway's limit of %d bytes", limit)
 	case errors.Is(err, os.ErrDeadlineExceeded):
 		return fail(http.StatusRequestTimeout, "slow_client", "the body did not arrive in time")
