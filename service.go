@@ -99,7 +99,7 @@ func start(c Config, waits standby.Waits) *Service {
 	s.standby = standby.New(standby.Config{Cluster: in.Cluster, Ledger: s.ledger, Waits: waits, Logger: s.log})
 	s.delivery = delivery.New(delivery.Config{
 		Self: self, Broker: in.Cluster, Roster: in.Roster, Outbox: in.Outbox, Window: in.Window, Ledger: s.ledger, Standby: s.standby,
-		Timeout: s.timeout.Duration, Logger: s.log,
+		Cork: &in.Outbox.Cork, Timeout: s.timeout.Duration, Logger: s.log,
 		Retried: s.counter(Retried), DeadLettered: s.counter(DeadLettered), Dropped: s.counter(Dropped),
 	})
 	s.rpc = rpc.New(rpc.Config{

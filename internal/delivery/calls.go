@@ -31,6 +31,8 @@ func (e *Engine) ReceiveCalls(via *broker.Node, calls wire.Bundle, frame []byte)
 	h, now := calls.Header, time.Now()
 	from, held := OriginOf(&h, via), !h.Doubtful && e.Ledger.Take(h.Numbers)
 	h.Kind = wire.Messages
+	e.Cork.Woke(1) // the first answer is to wait for the last part
+	defer e.Cork.Ran(1)
 	bundles := make([]bundle, len(parts))
 	for i, p := range parts {
 		b := &bundles[i]

@@ -85,6 +85,7 @@ type Config struct {
 	Broker  Broker
 	Roster  Roster
 	Outbox  Outbox
+	Cork    *outbox.Cork
 	Window  Window
 	Ledger  Ledger
 	Standby Standby

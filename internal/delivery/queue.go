@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/colonymq/colony/internal/broker"
+	"github.com/colonymq/colony/internal/outbox"
 	"github.com/colonymq/colony/internal/wait"
 )
 
@@ -16,6 +17,7 @@ import (
 type queueConfig struct {
 	ctx      context.Context // of the handlers
 	workers  int
+	cork     *outbox.Cork
 	work     func(task, *Delivery)
 	handBack func(jobs []*Job, size int)
 	nested   func() bool // all workers are waiting for calls; it only reads a counter
@@ -91,7 +93,12 @@ func (q *queue) unlock() {
 			changed = append(changed, l)
 		}
 	}
+	ran := q.ran
+	q.ran = false
 	q.mu.Unlock()
+	if ran {
+		q.cork.Ran(1)
+	}
 	for _, l := range changed {
 		// Another goroutine may be doing the same with a later count.
 		for sent := int64(-1); sent != l.wanted.Load(); {

@@ -11,6 +11,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/colonymq/colony/internal/outbox"
 	"github.com/colonymq/colony/internal/wait"
 	"github.com/colonymq/colony/internal/wire"
 )
@@ -20,6 +21,7 @@ func fill(n, workers int, work func(*Job)) (q *queue, handedBack *atomic.Int64) 
 	handedBack = new(atomic.Int64)
 	q = newQueue(queueConfig{
 		ctx:     context.Background(),
+		cork:    new(outbox.Cork),
 		workers: workers,
 		work:    func(t task, _ *Delivery) { work(t.job) },
 		stuck:   func() {},

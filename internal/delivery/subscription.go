@@ -89,7 +89,7 @@ func newSubscription(e *Engine, contentType string, o Options, h Handler) *Subsc
 	sub.ctx, sub.cancel = context.WithCancel(context.WithValue(context.Background(), CallerKey{}, Caller{sub: sub}))
 	sub.drainCtx, sub.endDrain = context.WithCancel(context.Background())
 	config := queueConfig{
-		ctx: sub.ctx, watch: sub.watch,
+		ctx: sub.ctx, watch: sub.watch, cork: e.Cork,
 		workers: o.Concurrency, work: sub.work, handBack: sub.handBack, sweep: sub.sweep, stuck: sub.breakCycles, shared: !o.Broadcast,
 		nested: func() bool { return int(sub.calling.Load()) >= sub.queue.workers },
 		alone:  func() bool { return e.Roster.View().Replicas(e.Self.Name, contentType) <= 1 },

@@ -15,6 +15,7 @@ type workerPool struct {
 	busy     int  // workers that have a task
 	asleep   int  // workers that wait on wake
 	waking   bool // a worker has been woken or started, and has not yet looked for work
+	ran      bool // that worker has now, and unlock is to tell the cork
 	expiries int  // how often the sleeping workers have been told to end
 	expiring bool // the timer for that is running
 }
@@ -30,12 +31,19 @@ func (q *queue) wakeWorker() {
 	case q.waking || q.stopped.Load():
 	case q.asleep > 0:
 		q.waking = true
+		q.cork.Woke(1)
 		q.wake.Signal()
 	case q.running < q.workers:
 		q.waking = true
+		q.cork.Woke(1)
 		q.running++
 		go q.runWorker()
 	}
+}
+
+// awoke says that a worker is about to look for work.
+func (q *queue) awoke() {
+	q.waking, q.ran = false, q.ran || q.waking
 }
 
 func (q *queue) runWorker() {
@@ -57,7 +65,7 @@ func (q *queue) runWorker() {
 	}()
 
 	d := Delivery{slot: s}
-	for q.waking = false; !q.stopped.Load(); {
+	for q.awoke(); !q.stopped.Load(); {
 		t, ok := q.take()
 		if !ok {
 			if d, s.task = (Delivery{slot: s}), (task{}); !q.sleep() {
@@ -97,7 +105,7 @@ func (q *queue) sleep() bool {
 	q.asleep++
 	q.wake.Wait()
 	q.asleep--
-	q.waking = false
+	q.awoke()
 	return q.expiries == expiries || q.hasWork()
 }
 

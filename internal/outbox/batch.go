@@ -46,6 +46,9 @@ type Batch struct {
 	err  error // set before done is closed
 }
 
+// len returns the number of envelopes, or 0 if the caller has supplied the body.
+func (b *Batch) len() int { return int(b.numbers.End - b.numbers.First) }
+
 // Wait returns nil once an nsqd has accepted the batch.
 func (b *Batch) Wait(l wait.Limit) error {
 	if err := l.For(b.done); err != nil {
@@ -91,7 +94,7 @@ func (p *pending) extend(e *wire.Envelope, limit int) bool {
 		return false
 	}
 	last, room := p.batches[len(p.batches)-1], min(limit, maxBytes)
-	if last.buffer == nil || last.due != max(e.NotBefore, 0) || last.numbers.End-last.numbers.First == maxEnvelopes || last.size+len(e.Payload) >= room {
+	if last.buffer == nil || last.due != max(e.NotBefore, 0) || last.len() == maxEnvelopes || last.size+len(e.Payload) >= room {
 		return false
 	}
 	body := e.Append(last.body)

@@ -39,8 +39,11 @@ type Window interface {
 
 // An Outbox publishes for one instance.
 //
-// Lock order: Outbox.mu before queue.mu.
+// Lock order: Outbox.mu, queue.mu, Cork.mu.
 type Outbox struct {
+	Cork Cork
+	_    [64]byte // keeps what each wakeup writes off the cache line that each envelope reads
+
 	self      names.Instance
 	transport Transport
 	window    Window
@@ -156,6 +159,7 @@ func (o *Outbox) Flush(l wait.Limit) {
 // Close refuses further envelopes and waits for those that are queued. Close
 // the transport first to make them fail at once.
 func (o *Outbox) Close() {
+	o.Cork.release()
 	o.mu.Lock()
 	o.closed = true
 	o.remove(func(*queue) bool { return true })

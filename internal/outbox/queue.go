@@ -35,6 +35,7 @@ type queue struct {
 	mu sync.Mutex
 	pending
 	flushing bool // a goroutine will take the pending batches
+	corked   bool // the Cork will start one
 	removed  bool // the outbox no longer has this queue
 	// publishing is when the flusher began its present publish, or zero. One timer
 	// watches many publishes, because setting one for each would slow a lone message.
@@ -66,8 +67,16 @@ func (q *queue) enqueued(b *Batch, l wait.Limit, c Callback) {
 	if c.Listener != nil {
 		b.callbacks = append(b.callbacks, c)
 	}
-	if !q.flushing {
-		q.flushing = true
+	if q.corked && !q.isSmall() || !q.corked && !q.flushing && !q.cork() {
+		q.startFlusher()
+	}
+}
+
+// startFlusher gives the queue a goroutine. The caller holds mu.
+func (q *queue) startFlusher() {
+	if q.flushing, q.corked = true, false; q.removed {
+		go q.flush() // the outbox is closing, so this fails the batches at once
+	} else {
 		q.outbox.flushers.start(q)
 	}
 }
@@ -76,7 +85,7 @@ func (q *queue) enqueued(b *Batch, l wait.Limit, c Callback) {
 // to answer, a second goroutine takes over the later batches, so that they can
 // go to another node.
 func (q *queue) flush() {
-	for batches := q.take(); len(batches) > 0; batches = q.take() {
+	for batches := q.take(false); len(batches) > 0; batches = q.take(true) {
 		batches = q.seal(batches) // before another goroutine can take later ones
 		takeovers := q.beginPublish()
 		if q.publish(batches); !q.endPublish(takeovers) {
@@ -119,18 +128,16 @@ func (q *queue) watch() {
 		return
 	}
 	q.takeovers++
-	q.publishing, q.flushing = time.Time{}, len(q.batches) > 0
-	if q.flushing && q.removed {
-		go q.flush() // the outbox is closing, so this fails the batches at once
-	} else if q.flushing {
-		q.outbox.flushers.start(q)
+	q.publishing, q.flushing = time.Time{}, false
+	if len(q.batches) > 0 {
+		q.startFlusher()
 	}
 }
 
 // take removes the pending batches. It first yields the processor for as long
 // as that makes the bundle grow, because goroutines that are ready to run are
 // often about to add to it.
-func (q *queue) take() []*Batch {
+func (q *queue) take(mayCork bool) []*Batch {
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	for yields, seen := 0, -1; yields < maxYields && q.singles < quiet && q.bytes != seen && len(q.batches) < 2; yields++ {
@@ -139,9 +146,13 @@ func (q *queue) take() []*Batch {
 		runtime.Gosched()
 		q.mu.Lock()
 	}
+	if mayCork && q.cork() {
+		q.flushing = false
+		return nil
+	}
 	batches := q.batches
 	q.batches, q.flushing = nil, len(batches) > 0
-	if len(batches) == 1 && batches[0].numbers.End-batches[0].numbers.First == 1 {
+	if len(batches) == 1 && batches[0].len() == 1 {
 		q.singles++
 	} else if len(batches) > 0 {
 		q.singles = 0

@@ -33,15 +33,25 @@ type Stream struct {
 	wakeup   wait.Wakeup // tells Next that the collector may have changed
 	recent   *shortcut   // of its last call; only its reader uses it
 
-	mu   sync.Mutex
-	id   uint64 // the correlation ID
-	open bool
+	mu     sync.Mutex
+	id     uint64 // the correlation ID
+	open   bool
+	reader readerState
 	collector
 	sent    sent
 	pick    pick
 	caller  *delivery.Caller // the handler that waits for the call, or nil
 	forward func()           // set by Read, and called in place of a wakeup
 }
+
+// A readerState says where the goroutine is that calls Next.
+type readerState uint8
+
+const (
+	awake readerState = iota
+	asleep
+	woken // the outbox's cork counts it
+)
 
 // sent is what it takes to send a call again.
 type sent struct {
@@ -238,10 +248,15 @@ func (st *Stream) check(view *roster.View, now time.Time) (waiting bool) {
 // unlockAndWake is unlock, and wakes the reader if there is something for it.
 func (st *Stream) unlockAndWake() {
 	readable, forward := st.open && (st.done || st.head < len(st.unread)), st.forward
+	wake := readable && st.reader == asleep
+	if wake {
+		st.reader = woken
+		st.endpoint.Outbox.Cork.Woke(1)
+	}
 	st.unlock()
 	if readable && forward != nil {
 		forward()
-	} else if readable {
+	} else if wake {
 		st.wakeup.Send()
 	}
 }
@@ -259,18 +274,23 @@ func (st *Stream) unlock() {
 // Next waits for the next response. It reports false at the end of the stream,
 // with an error if the stream was cut short.
 func (st *Stream) Next(ctx context.Context, into *Response) (bool, error) {
-	for {
+	for err := error(nil); ; err = wait.On(ctx).For(st.wakeup) {
 		st.mu.Lock()
-		found := st.pop(into)
-		done, err := st.done, st.err
+		wasWoken, found := st.reader == woken, st.pop(into)
+		if st.reader = awake; st.done {
+			err = st.err
+		} else if !found && err == nil {
+			st.reader = asleep
+		}
+		ready := st.reader == awake
 		st.unlock()
+		if wasWoken {
+			st.endpoint.Outbox.Cork.Ran(1)
+		}
 		switch {
 		case found:
 			return true, nil
-		case done:
-			return false, err
-		}
-		if err := wait.On(ctx).For(st.wakeup); err != nil {
+		case ready:
 			return false, err
 		}
 	}
