@@ -161,7 +161,7 @@ func (c *Cluster) node(a address, tcpPort int) *Node {
 	n := &Node{cluster: c, api: c.newAPI(a), tcpPort: tcpPort, lastSeen: time.Now(), newlyListed: !c.listedAt.IsZero()}
 	n.outage = outage{log: c.config.Logger, attrs: []any{"address", a.String()}, what: "nsqd"}
 	n.disk = outage{log: c.config.Logger, attrs: []any{"address", a.String()}, what: "the disk of an nsqd"}
-	n.api.listed = tcpPort != 0
+	n.api.listed, n.creating, n.checkDisk = tcpPort != 0, make(chan struct{}, 1), wait.NewWakeup()
 	n.ctx, n.forget = context.WithCancel(c.ctx)
 	c.all = slices.Insert(c.all, i, n)
 	if c.ctx.Err() == nil {

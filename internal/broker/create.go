@@ -4,10 +4,15 @@ import (
 	"context"
 	"errors"
 	"slices"
+	"time"
 
 	"github.com/colonymq/colony/internal/names"
 	"github.com/colonymq/colony/internal/wait"
 )
+
+// If a post has waited for maxCreationWait to have its topic created, posts do without
+// that for creationPause.
+const maxCreationWait, creationPause = 500 * time.Millisecond, 10 * time.Second
 
 // createTopic returns once a topic exists. nsqd adds a new topic at once, but
 // answers the command that caused it only when it has asked every nsqlookupd for
@@ -40,12 +45,35 @@ func (n *Node) mayBlock(topic string) bool {
 		(names.IsInbox(topic) || !names.IsTransient(topic))
 }
 
-// precreate creates a topic over HTTP, where nothing waits behind the request. If
-// that fails, the publish creates the topic.
-func (n *Node) precreate(l wait.Limit, topic string) {
-	if p := n.publisher.Load(); p != nil {
-		ctx, cancel := l.Within(2 * Stall)
-		defer cancel()
-		_ = n.createTopic(ctx, p.limits.name(topic))
+// precreate creates a topic over HTTP, where nothing waits behind the request.
+func (n *Node) precreate(l wait.Limit, topic string) error {
+	p := n.publisher.Load()
+	if p == nil {
+		return nil
 	}
+	ctx, cancel := l.Within(2 * Stall)
+	defer cancel()
+	return n.createTopic(ctx, p.limits.name(topic))
+}
+
+// precreateInTurn is precreate for posts. Nothing limits their rate, and nsqlookupd also
+// seems slow when the whole colony is overloaded, which a request for each post would
+// keep it. So they go one at a time, and stop for a while if they cannot keep up.
+func (n *Node) precreateInTurn(topic string) {
+	ctx, cancel := context.WithTimeout(n.ctx, maxCreationWait)
+	defer cancel()
+	select {
+	case n.creating <- struct{}{}:
+		defer func() { <-n.creating }()
+		if n.postsSkipCreation() || n.precreate(wait.On(n.ctx), topic) == nil {
+			return
+		}
+	case <-ctx.Done():
+	}
+	n.skipUntil.Store(new(time.Now().Add(creationPause)))
+}
+
+func (n *Node) postsSkipCreation() bool {
+	until := n.skipUntil.Load()
+	return until != nil && time.Now().Before(*until)
 }

@@ -61,6 +61,7 @@ func (n *Node) diskFailed(ctx context.Context, reason string) {
 	}
 	n.failedRun.Store(new(n.Run()))
 	n.disk.set(fmt.Errorf("nsqd %s cannot write to its disk, and may have lost messages: %s; free some space in its --data-path", n, reason))
+	n.checkDisk.Send()
 	ctx, cancel := context.WithTimeout(ctx, 2*Stall)
 	defer cancel()
 	_ = n.mark(ctx, damageMarker) // testDisk tries again
@@ -74,10 +75,13 @@ func (p *publisher) watchDisk() {
 		n.NoteRestart(p.life)
 	}
 	for wait.Sleep(p.life, diskPoll, nil) {
+		if n.Unhealthy() == nil && !n.written.Load() {
+			_ = wait.On(p.life).For(n.checkDisk) // the loop's condition sees the end of the connection
+			continue
+		}
 		if cause := n.Unhealthy(); cause == nil {
-			if n.written.Swap(false) {
-				_, _ = n.stats(p.life, MarkerTopic, "") // any statistics say how the disk is
-			}
+			n.written.Store(false)
+			_, _ = n.stats(p.life, MarkerTopic, "") // any statistics say how the disk is
 		} else if wait.Sleep(p.life, wait.Jitter(diskRetry), nil) && p.testDisk(cause) == nil {
 			n.disk.set(nil)
 		}

@@ -47,6 +47,9 @@ type Node struct {
 	written    atomic.Bool               // a durable topic has been used since watchDisk last looked
 	failedRun  atomic.Pointer[Run]       // the last run in which the disk failed
 	slowUntil  atomic.Pointer[time.Time] // set when an HTTP request timed out
+	skipUntil  atomic.Pointer[time.Time] // see precreateInTurn
+	creating   chan struct{}             // holds a value while that makes a request
+	checkDisk  wait.Wakeup               // sent when written is set, or the disk fails
 
 	// Guarded by cluster.mu.
 	id           uint64    // the Run.Node that was last found at the address

@@ -43,6 +43,7 @@ func (s *survey) covers(nodes []*Node, generation int) bool {
 func (n *Node) Prepare(l wait.Limit, topic string, generation int, channels ...string) error {
 	if !n.written.Load() {
 		n.written.Store(true)
+		n.checkDisk.Send()
 	}
 	if p := n.publisher.Load(); p != nil {
 		if last, ok := p.limits.prepared.Load(topic); ok && last.(*survey).covers(n.cluster.Nodes(), generation) {

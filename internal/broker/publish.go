@@ -73,7 +73,7 @@ type Receipt struct {
 // wait, the bodies must not be changed afterwards.
 func (n *Node) Publish(l wait.Limit, topic string, messages ...Message) (accepted int, err error) {
 	if n.mayBlock(topic) {
-		n.precreate(l, topic)
+		_ = n.precreate(l, topic) // or else the publish creates it
 	}
 	r, flush := n.send(topic, messages)
 	if flush != nil {
@@ -134,12 +134,12 @@ func (r *Receipt) Wait(l wait.Limit) (accepted int, err error) {
 // Post sends a message without waiting for anything. It may be lost: the
 // caller repeats what matters, and must not change the body.
 func (n *Node) Post(topic string, body []byte) {
-	if !n.mayBlock(topic) {
+	if !n.mayBlock(topic) || n.postsSkipCreation() {
 		n.post(topic, body)
 		return
 	}
 	go func() { // ends with the request, which forgetting the node interrupts
-		n.precreate(wait.On(n.ctx), topic)
+		n.precreateInTurn(topic)
 		n.post(topic, body)
 	}()
 }
