@@ -7,22 +7,23 @@ import (
 	"github.com/colonymq/colony"
 )
 
-// colonyBatch is colonyPublish with a batch handler. Like that one's, it does nothing but check each event.
-func colonyBatch(t *trial) result {
-	l := newLedger(t)
-	to, from := t.open(server), t.open(client)
-	t.check(to.HandleBatch(subject, 500, 5*time.Millisecond, func(_ context.Context, ms []colony.Message) error {
-		for i := range ms {
-			l.receive(ms[i].Payload)
-		}
-		return nil
-	}))
-	compose := t.composer(from, to)
-	ms := make([]colony.Message, t.batchSize())
-	return t.events(l, len(ms), func(seq int, batch [][]byte) error {
-		for i, p := range batch {
-			compose(&ms[i], seq+i, p)
-		}
-		return from.Publish(context.Background(), ms...)
-	})
+// colonyBatch is colonyPublish with a batch handler, which takes the given time and checks each event.
+func colonyBatch(size int, takes time.Duration) side {
+	return func(t *trial) result {
+		l, to := newLedger(t), t.open(server)
+		t.check(to.HandleBatch(subject, size, max(5*time.Millisecond, time.Duration(size)*time.Microsecond),
+			func(_ context.Context, ms []colony.Message) error {
+				time.Sleep(takes)
+				for i := range ms {
+					l.receive(ms[i].Payload)
+				}
+				return nil
+			}))
+		return t.publishTo(to, l)
+	}
+}
+
+// versusHandle is a row for a batch handler. Its publisher may be far enough ahead to fill several batches.
+func versusHandle(name, title string, size int, takes time.Duration) row {
+	return row{name: name, title: title, work: work{ahead: 1 << 19}, colony: colonyBatch(size, takes), peer: colonyPublish, against: "Handle"}
 }

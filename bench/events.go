@@ -62,7 +62,12 @@ func colonyPublish(t *trial) result {
 		opts = append(opts, colony.Retry(3, time.Millisecond)) // the default would measure a second's wait
 	}
 	l := newLedger(t)
-	to, from := t.serve(consumer(t, l.receive), opts...), t.open(client)
+	return t.publishTo(t.serve(consumer(t, l.receive), opts...), l)
+}
+
+// publishTo measures Publish for a service that reports its events to l.
+func (t *trial) publishTo(to *colony.Service, l *ledger) result {
+	from := t.open(client)
 	compose := t.composer(from, to)
 	ms := make([]colony.Message, t.batchSize()) // these rows have one publisher
 	return t.events(l, len(ms), func(seq int, batch [][]byte) error {

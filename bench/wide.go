@@ -1,5 +1,7 @@
 package main
 
+import "time"
+
 // The wide rows have no target ratios. They exist to show a path that falls off a cliff.
 var wide = []row{
 	variedCall("wide/direct-call", "to one instance", variation{direct: true}),
@@ -13,6 +15,9 @@ var wide = []row{
 	// A longer lead would overflow nsqd's memory queue and measure the disk.
 	{name: "wide/plain-nsq", title: "Plain NSQ messages to Handle", work: work{ahead: 1 << 13},
 		colony: colonyPlainInput, peer: goNSQMultiPublish, against: "go-nsq Consumer"},
+	versusHandle("wide/batch-1", "Events, batches of one", 1, 0),
+	versusHandle("wide/batch-slow", "Events, batches of 1,000 that take 20 ms", 1000, 20*time.Millisecond),
+	versusHandle("wide/batch-100k", "Events, batches of 100,000", 100_000, 0),
 	variedCall("wide/tls-call", "TLS", variation{tls: true}),
 	variedEvents("wide/tls-events", "TLS", variation{tls: true}),
 	variedCall("wide/3-nsqd-call", "three nsqd", variation{nodes: 3}),

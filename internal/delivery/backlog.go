@@ -211,9 +211,10 @@ func (bs *backlogs) attach(sub *Subscription) {
 // detach undoes attach, and returns when nothing more is being passed on.
 func (bs *backlogs) detach(sub *Subscription) {
 	bs.mu.Lock()
-	bl := bs.of(sub.contentType)
-	bl.sub, bl.idleSince = nil, time.Now()
-	bs.schedule(bl)
+	if bl := bs.byType[sub.contentType]; bl != nil && bl.sub == sub { // or else it has a successor already
+		bl.sub, bl.idleSince = nil, time.Now()
+		bs.schedule(bl)
+	}
 	bs.mu.Unlock()
 	sub.passing.Wait()
 }

@@ -197,7 +197,7 @@ func (bt *batcher) poll() {
 		leave, bt.open, bt.jammed = append(leave, b), nil, true
 		defer bt.room.Broadcast()
 	}
-	if shared && bt.narrowing.paced() { // the fault may be this replica's alone
+	if q.shared && bt.narrowing.paced() { // another replica may be well, and later events may be good
 		leave = append(leave, bt.narrowing.remove(func(part *batch) bool {
 			return now.Sub(part.due) > loneHandBackAfter && part.movable()
 		})...)

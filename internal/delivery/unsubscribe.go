@@ -43,8 +43,11 @@ func (e *Engine) Unsubscribe(ctx context.Context, contentType string) error {
 	sub.startDrain(ctx)
 	if own {
 		context.AfterFunc(sub.ctx, func() { <-sub.closed; cancel() })
-		// If Shutdown has begun meanwhile, the drain waits for the handlers before it detaches.
-		_ = wait.On(e.accepting).For(sub.detached)
+		// The drain needs the handlers before it detaches if it is to catch up with multicast
+		// messages, or if Shutdown has begun meanwhile.
+		if !sub.options.Broadcast {
+			_ = wait.On(e.accepting).For(sub.detached)
+		}
 		e.retire(sub)
 		return nil
 	}
