@@ -76,7 +76,11 @@ func (b *batch) Run(ctx context.Context) (err error) {
 		end := b.s.beginBatch(ctx, b.ms)
 		defer func() { end(err) }()
 	}
-	first := b.ms[0] // f may change the slice
-	defer b.s.recoveredFrom(&first, &err)
+	contentType, id := b.ms[0].ContentType, b.ms[0].MessageID // f may change the slice
+	defer func() {
+		if v := recover(); v != nil {
+			err = b.s.panicked(v, "content_type", contentType, "events", len(b.ms), "first_message_id", id)
+		}
+	}()
 	return b.f(ctx, b.ms)
 }

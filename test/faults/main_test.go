@@ -24,7 +24,7 @@ func TestMain(m *testing.M) {
 	if err := flag.Set("test.parallel", "24"); err != nil {
 		panic(err)
 	}
-	testbed.Main(m, map[string]func([]string){"worker": runWorker})
+	testbed.Main(m, map[string]func([]string){"batch-worker": runBatchWorker, "worker": runWorker})
 }
 
 // inOwnProcess runs a test in a process of its own, where the heap and the

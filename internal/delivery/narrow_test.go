@@ -1,0 +1,88 @@
+package delivery
+
+import (
+	"errors"
+	"math/rand/v2"
+	"slices"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+)
+
+var errRefused = errors.New("refused")
+
+// narrow runs a batch of n events and its parts, one run at a time, until none is left or the
+// limit has passed. It returns the number of runs, and the time that the pauses took.
+func narrow(n int, limit time.Duration, run func([]*Job) error) (runs int, took time.Duration) {
+	from, fresh := new(bundle), new(batch)
+	for i := range n {
+		fresh.jobs = append(fresh.jobs, &Job{bundle: from, index: int32(i)})
+	}
+	rule, start := newNarrowing(time.Second), time.Unix(1, 0)
+	for (fresh != nil || rule.events > 0) && took < limit {
+		now := start.Add(took)
+		b := rule.next(fresh, now)
+		if b == nil {
+			took += time.Millisecond
+			continue
+		}
+		runs, fresh = runs+1, nil
+		if err := run(b.jobs); err != nil {
+			rule.failed(b, err, now)
+		} else {
+			rule.succeeded()
+		}
+	}
+	return runs, took
+}
+
+func TestNarrowingEndsEachEventOnceInFewRuns(t *testing.T) {
+	for seed := range uint64(50) {
+		random := rand.New(rand.NewPCG(seed, 0))
+		n := 1 + random.IntN(1024)
+		bad := random.Perm(n)[:min(n, random.IntN(6))]
+		isBad := func(j *Job) bool { return slices.Contains(bad, int(j.index)) }
+		ends := make([]int, n)
+
+		runs, took := narrow(n, time.Hour, func(jobs []*Job) error {
+			fails := slices.ContainsFunc(jobs, isBad)
+			if !fails || len(jobs) == 1 {
+				for _, job := range jobs {
+					ends[job.index]++
+				}
+			}
+			if fails {
+				return errRefused
+			}
+			return nil
+		})
+
+		require.Equal(t, slices.Repeat([]int{1}, n), ends, "seed %d", seed)
+		require.LessOrEqual(t, runs, 1+2*10*len(bad), "seed %d", seed)
+		require.Less(t, took, time.Second, "seed %d", seed)
+	}
+}
+
+func TestRunsThatAllFailSlowDownToOneASecond(t *testing.T) {
+	runs, _ := narrow(10_000, time.Minute, func([]*Job) error { return errRefused })
+	assert.InDelta(t, 80, runs, 10)
+}
+
+func TestPermanentErrorsDoNotSlowTheRuns(t *testing.T) {
+	runs, took := narrow(1000, time.Minute, func([]*Job) error { return Permanent{errRefused} })
+	assert.Equal(t, 1999, runs)
+	assert.Zero(t, took)
+}
+
+func TestRetryAfterDelaysTheParts(t *testing.T) {
+	runs, took := narrow(4, time.Minute, func(jobs []*Job) error {
+		if len(jobs) == 4 {
+			return RetryAfter{errRefused, 5 * time.Second}
+		}
+		return nil
+	})
+	assert.Equal(t, 3, runs)
+	assert.Equal(t, 5*time.Second, took)
+}
