@@ -13,8 +13,9 @@ import (
 	"github.com/colonymq/colony"
 )
 
-func frontDoor(s *colony.Service, metrics http.Handler) http.Handler {
+func frontDoor(s *colony.Service, sales, metrics http.Handler) http.Handler {
 	mux := http.NewServeMux()
+	mux.Handle("GET /sales", sales)
 	mux.Handle("GET /metrics", metrics)
 	mux.HandleFunc("GET /ready", func(w http.ResponseWriter, _ *http.Request) {
 		if err := s.Health(); err != nil {

@@ -1,5 +1,7 @@
 // Orders is a small pipeline that loses no order:
 //
+//	                       books (in batches)
+//	                         ↑
 //	POST /orders → front → orders (three replicas) → mail (flaky)
 //	                         ↕ cached query            ↓ dead letters
 //	                       prices                    support
@@ -9,6 +11,7 @@
 //
 //	go -C examples/orders run . -roll 5s
 //	curl -d '{"item":"honey","quantity":2,"email":"ada@example.com"}' 127.0.0.1:8080/orders
+//	curl 127.0.0.1:8080/sales
 //	curl 127.0.0.1:8080/metrics
 //
 // The items are honey, wax and pollen. Any other, or an address that ends in
@@ -67,7 +70,7 @@ func run(ctx context.Context, lookupd, addr string, roll time.Duration) (err err
 	defer cancel()
 	deploys.Go(func() { p.rollEvery(ctx, roll) })
 
-	return demo.Serve(ctx, os.Stdout, addr, "/orders", frontDoor(p.front, metrics))
+	return demo.Serve(ctx, os.Stdout, addr, "/orders", frontDoor(p.front, &p.books, metrics))
 }
 
 // newMetrics returns an observer for the services, and its page for Prometheus.

@@ -51,6 +51,9 @@ func TestRollingTheReplicasUnderLoadLosesNoOrder(t *testing.T) {
 		ids = append(ids, id.(string))
 	}
 	require.EventuallyWithT(t, func(t *assert.CollectT) { assert.Equal(t, len(ids), shop.outcomes.count()) }, patience, poll)
+	require.EventuallyWithT(t, func(t *assert.CollectT) {
+		assert.Equal(t, fmt.Sprintf("%d orders for %d cents\n", len(ids), 1700*len(ids)), shop.do("GET", "/sales", "").Body.String())
+	}, patience, poll)
 	require.NoError(t, shop.stop())
 
 	// The mail server sometimes fails every attempt. Nothing else may go wrong.
@@ -123,7 +126,7 @@ func newShop(t *testing.T) *shop {
 	p := &pipeline{config: config, out: log.New(out, "", 0)}
 	t.Cleanup(func() { assert.NoError(t, p.stop()) })
 	require.NoError(t, p.start(t.Context()))
-	return &shop{p, frontDoor(p.front, metrics), out}
+	return &shop{p, frontDoor(p.front, &p.books, metrics), out}
 }
 
 func (s *shop) do(method, path, body string) *httptest.ResponseRecorder {

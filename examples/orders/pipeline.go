@@ -15,6 +15,7 @@ import (
 type pipeline struct {
 	config colony.Config // all but the name
 	out    *log.Logger
+	books  books
 
 	front   *colony.Service
 	running []*colony.Service // oldest first
@@ -22,7 +23,7 @@ type pipeline struct {
 
 func (p *pipeline) start(ctx context.Context) error {
 	// Callers come after those they call, and so stop before them.
-	for _, name := range []string{"support", "mail", "prices", "orders", "orders", "orders", "front"} {
+	for _, name := range []string{"support", "books", "mail", "prices", "orders", "orders", "orders", "front"} {
 		if err := p.open(ctx, name); err != nil {
 			return err
 		}
@@ -47,6 +48,8 @@ func (p *pipeline) open(ctx context.Context, name string) error {
 		return quotePrices(s)
 	case "mail":
 		return sendMail(s, p.out)
+	case "books":
+		return keepBooks(s, &p.books)
 	case "support":
 		return readDeadLetters(s, p.out)
 	}

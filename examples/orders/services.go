@@ -33,6 +33,7 @@ type order struct {
 	Cents    int    `json:"cents,omitempty"`
 }
 
+// publish is colony.PublishJSON, with the order's ID as that of the message.
 func publish(ctx context.Context, s *colony.Service, contentType string, o order) error {
 	payload, err := json.Marshal(o)
 	if err != nil {
@@ -44,20 +45,20 @@ func publish(ctx context.Context, s *colony.Service, contentType string, o order
 // confirmOrders prices each order and passes it on. The placed order is finished
 // only once nsqd has the confirmed one, so a crash in between loses nothing.
 func confirmOrders(s *colony.Service) error {
-	return s.Handle(orderPlaced, colony.JSON(func(ctx context.Context, o order) (any, error) {
+	return s.Handle(orderPlaced, colony.OnJSON(func(ctx context.Context, o order) error {
 		query := colony.Message{ContentType: priceQuery, Payload: []byte(o.Item), CacheKey: o.Item, CacheTTL: time.Minute}
 		price, err := s.Call(ctx, query)
 		if e, ok := errors.AsType[*colony.Error](err); ok && e.Code == unknownItem {
-			return nil, colony.Permanent(e)
+			return colony.Permanent(e)
 		} else if err != nil {
-			return nil, err // retried
+			return err // retried
 		}
 		cents, err := strconv.Atoi(string(price.Payload))
 		if err != nil {
-			return nil, err
+			return err
 		}
 		o.Cents = cents * o.Quantity
-		return nil, publish(ctx, s, orderConfirmed, o)
+		return publish(ctx, s, orderConfirmed, o)
 	}))
 }
 
@@ -75,15 +76,15 @@ func quotePrices(s *colony.Service) error {
 
 // sendMail stands for a mail server that fails one time in four.
 func sendMail(s *colony.Service, out *log.Logger) error {
-	return s.Handle(orderConfirmed, colony.JSON(func(_ context.Context, o order) (any, error) {
+	return s.Handle(orderConfirmed, colony.OnJSON(func(_ context.Context, o order) error {
 		switch {
 		case strings.HasSuffix(o.Email, ".invalid"):
-			return nil, colony.Permanent(errors.New("no such mailbox"))
+			return colony.Permanent(errors.New("no such mailbox"))
 		case rand.IntN(4) == 0:
-			return nil, errors.New("the mail server is busy")
+			return errors.New("the mail server is busy")
 		}
 		out.Printf("order %q mailed to %q: %d of %q for %d cents", o.ID, o.Email, o.Quantity, o.Item, o.Cents)
-		return nil, nil
+		return nil
 	}), colony.Retry(4, 100*time.Millisecond))
 }
 
@@ -95,6 +96,7 @@ func readDeadLetters(s *colony.Service, out *log.Logger) error {
 	}
 	return errors.Join(
 		s.Handle(colony.DeadLetters("orders", orderPlaced), report),
+		s.Handle(colony.DeadLetters("books", orderConfirmed), report),
 		s.Handle(colony.DeadLetters("mail", orderConfirmed), report),
 	)
 }
