@@ -19,8 +19,9 @@ import (
 // If f fails, the batch is split and its parts run again, so f should apply all
 // its events or none. Only an event that fails alone uses an attempt, or becomes
 // a dead letter. While no run succeeds, as when a database is down, the runs slow
-// down to one per second, or per first delay of [Retry] if that is shorter.
-// A [Permanent] error does not slow them, and [RetryAfter] delays the parts.
+// down to one per second, or per first delay of [Retry] if that is shorter. A long
+// series of bad events looks the same, so report those with a [Permanent] error,
+// which does not slow the runs. [RetryAfter] delays the parts.
 //
 // A batch runs early if it holds 128 MiB, or if NSQ would deliver no more before
 // it has run. A request for the content type gets an [Error] with the code

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"slices"
 	"strconv"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -209,6 +210,23 @@ func TestOnlyAnEventThatFailsAloneUsesAttempts(t *testing.T) {
 			})
 		}
 	}
+}
+
+func TestTheRetriesOfManyBadEventsAreNotMistakenForAnOutage(t *testing.T) {
+	c := newCluster(t)
+	const total = 1000
+	db := insert(t, c.Service("store", new(journal).attach), 100, 20*time.Millisecond, func(_ context.Context, ms []colony.Message) error {
+		if slices.ContainsFunc(payloads(ms), func(p string) bool { return strings.HasSuffix(p, "0") }) {
+			return errDatabase
+		}
+		return nil
+	}, colony.Retry(3, 200*time.Millisecond))
+	shop := c.Service("shop")
+	letters := record(t, shop, colony.DeadLetters("store", "row"))
+	publish(t, shop, numbered("row", total)...)
+
+	assert.Len(t, letters.await(t, total/10), total/10)
+	assert.Zero(t, countRetried(slices.Concat(db.await(t, total-total/10)...)))
 }
 
 func TestADatabaseThatIsDownCausesNoStormOfRuns(t *testing.T) {

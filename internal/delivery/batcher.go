@@ -35,7 +35,7 @@ type batcher struct {
 }
 
 func newBatcher(sub *Subscription, config Batching) *batcher {
-	bt := &batcher{Batching: config, sub: sub, narrowing: newNarrowing(sub.options.Backoff)}
+	bt := &batcher{Batching: config, sub: sub, narrowing: newNarrowing(sub.options)}
 	bt.pool = newQueue(queueConfig{cork: sub.engine.Cork, ctx: sub.ctx, workers: sub.options.Concurrency, work: bt.run, watch: sub.watch})
 	bt.timer = time.AfterFunc(time.Hour, bt.poll)
 	bt.timer.Stop()

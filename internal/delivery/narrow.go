@@ -12,6 +12,8 @@ const (
 	freeFailures = 8
 	// The pause between such runs grows to the first delay of a retry, within these bounds.
 	minPause, maxPause = 25 * time.Millisecond, time.Second
+	// maxExcused bounds narrowing.excused, which is left over when retries succeed or run elsewhere.
+	maxExcused = 1 << 18
 )
 
 // narrowing decides which batch runs next, and when. It has no lock, clock or I/O.
@@ -20,25 +22,52 @@ const (
 // that uses an attempt. While a database is down, this would take two runs for each
 // event. Nothing tells that case from many bad events, except that no run succeeds. So
 // failures in a row slow the runs down, and the first success ends that.
+//
+// A success also shows that the events which have failed alone are probably bad. Their
+// retries are expected to fail, and so neither cause a pause nor wait for one.
 type narrowing struct {
 	longestPause time.Duration
+	retries      int // that one event may have
 
 	parts    []*batch
 	events   int       // in parts
 	failures int       // since the last success
+	probes   int       // runs since the last success that have waited for a pause; two double it
 	last     time.Time // of the last failure, or of a start since then
-	turn     int
+	alone    int       // events that have used their first attempt since the last success
+	excused  int       // how many more runs of retries are expected to fail
 }
 
-func newNarrowing(backoff time.Duration) narrowing {
-	return narrowing{longestPause: min(max(backoff, minPause), maxPause)}
+func newNarrowing(o Options) narrowing {
+	return narrowing{longestPause: min(max(o.Backoff, minPause), maxPause), retries: min(o.Attempts-1, 100)}
 }
 
-func (n *narrowing) succeeded() { n.failures = 0 }
+func (n *narrowing) succeeded() {
+	n.excused = min(n.excused+2*n.retries*min(n.alone, maxExcused), maxExcused) // a retry takes up to two runs
+	n.failures, n.probes, n.alone = 0, 0, 0
+}
+
+// excuses reports whether a batch is expected to fail.
+func (n *narrowing) excuses(b *batch) bool {
+	if b == nil || n.excused == 0 {
+		return false
+	}
+	if b.part { // halves has set the retries apart
+		return b.jobs[0].failedBefore()
+	}
+	return !slices.ContainsFunc(b.jobs, func(job *Job) bool { return !job.failedBefore() })
+}
 
 // failed takes a batch whose run has failed. It keeps the parts, unless there is one event.
 func (n *narrowing) failed(b *batch, err error, now time.Time) {
-	if !errors.As(err, new(Permanent)) { // that blames an event, and not the database
+	switch {
+	case errors.As(err, new(Permanent)): // that blames an event, and not the database
+	case n.excuses(b):
+		n.excused--
+	case len(b.jobs) == 1 && !b.jobs[0].failedBefore():
+		n.alone++
+		fallthrough
+	default:
 		n.failures, n.last = n.failures+1, now
 	}
 	if len(b.jobs) == 1 {
@@ -78,30 +107,33 @@ func (n *narrowing) resumeAt() time.Time {
 	if !n.paced() {
 		return time.Time{}
 	}
-	return n.last.Add(min(time.Millisecond<<min(n.failures-freeFailures, 16), n.longestPause))
+	return n.last.Add(min(time.Millisecond<<min(n.probes/2, 16), n.longestPause))
 }
 
 // next returns the batch to run now, or nil. That may be fresh, which is a batch that has
 // not run yet, or nil.
 func (n *narrowing) next(fresh *batch, now time.Time) (b *batch) {
 	if now.Before(n.resumeAt()) {
-		return nil
+		if b = n.take(now, n.excuses, smaller); b == nil && n.excuses(fresh) {
+			return fresh
+		}
+		return b
 	}
 	if !n.paced() {
-		return cmp.Or(n.take(now, smaller), fresh)
+		return cmp.Or(n.take(now, nil, smaller), fresh)
 	}
 	// The smallest part is the nearest to a bad event. But if there are many of those,
 	// good events must not wait until all are found.
-	switch turn := n.turn % 3; {
+	switch turn := n.probes % 3; {
 	case turn == 0 && fresh != nil:
 		b = fresh
 	case turn == 1:
-		b = cmp.Or(n.take(now, moreHopeful), fresh)
+		b = cmp.Or(n.take(now, nil, moreHopeful), fresh)
 	default:
-		b = cmp.Or(n.take(now, smaller), fresh)
+		b = cmp.Or(n.take(now, nil, smaller), fresh)
 	}
 	if b != nil {
-		n.turn, n.last = n.turn+1, now
+		n.probes, n.last = n.probes+1, now
 	}
 	return b
 }
@@ -115,10 +147,11 @@ func moreHopeful(a, b *batch) bool {
 	return smaller(b, a)
 }
 
-// take removes and returns the best of the parts that are due, or nil.
-func (n *narrowing) take(now time.Time, better func(a, b *batch) bool) (best *batch) {
+// take removes and returns the best of the parts that are due, or nil. If only is not nil,
+// the part must match it.
+func (n *narrowing) take(now time.Time, only func(*batch) bool, better func(a, b *batch) bool) (best *batch) {
 	for _, part := range n.parts {
-		if !now.Before(part.due) && (best == nil || better(part, best)) {
+		if !now.Before(part.due) && (only == nil || only(part)) && (best == nil || better(part, best)) {
 			best = part
 		}
 	}

@@ -20,7 +20,7 @@ func narrow(n int, limit time.Duration, run func([]*Job) error) (runs int, took 
 	for i := range n {
 		fresh.jobs = append(fresh.jobs, &Job{bundle: from, index: int32(i)})
 	}
-	rule, start := newNarrowing(time.Second), time.Unix(1, 0)
+	rule, start := newNarrowing(Options{Attempts: 10, Backoff: time.Second}), time.Unix(1, 0)
 	for (fresh != nil || rule.events > 0) && took < limit {
 		now := start.Add(took)
 		b := rule.next(fresh, now)
@@ -67,7 +67,7 @@ func TestNarrowingEndsEachEventOnceInFewRuns(t *testing.T) {
 
 func TestRunsThatAllFailSlowDownToOneASecond(t *testing.T) {
 	runs, _ := narrow(10_000, time.Minute, func([]*Job) error { return errRefused })
-	assert.InDelta(t, 80, runs, 10)
+	assert.InDelta(t, 90, runs, 10)
 }
 
 func TestPermanentErrorsDoNotSlowTheRuns(t *testing.T) {
