@@ -21,8 +21,8 @@ var (
 	// ErrResponderLost means that a responder died, left or stopped handling the
 	// content type. It may have done the work.
 	ErrResponderLost = rpc.ErrResponderLost
-	// ErrTooLarge means that a message or response exceeds nsqd's
-	// --max-msg-size, or that a value cannot fit in the cache.
+	// ErrTooLarge means that an event or a request exceeds nsqd's --max-msg-size,
+	// that a response exceeds 64 MiB, or that a value cannot fit in the cache.
 	ErrTooLarge = broker.ErrTooLarge
 	// ErrClosed means that the service has been shut down.
 	ErrClosed = broker.ErrClosed
