@@ -151,7 +151,7 @@ func (s *Service) response(r *rpc.Response, contentType, id string) (m Message) 
 		ContentType: cmp.Or(r.ContentType, contentType), MessageID: cmp.Or(r.MessageID, id), Attempt: max(r.Attempt, 1),
 		Topic: s.inbox, ResponseTopic: r.From.Inbox, CacheHit: r.CacheHit, Err: r.Err, asked: r.Asked,
 	}
-	if f, ok := errors.AsType[*rpc.Failure](r.Err); ok {
+	if f, ok := r.Err.(*rpc.Failure); ok { //nolint:errorlint // it is never wrapped
 		m.Err = fmt.Errorf("%s: %w", names.Describe(m.FromName, m.FromID), &Error{f.Code, f.Text})
 	}
 	return m

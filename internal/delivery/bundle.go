@@ -55,10 +55,11 @@ type bundle struct {
 	call bool
 	// tracked says that the ledger holds the numbers for this bundle.
 	tracked bool
-	claimed *wire.Bundle // if it has made a claim: all that it had then
-	frame   []byte       // its pooled buffer, if nsqd no longer holds it
-	alarm   *time.Timer  // set while it waits here because nsqd does not defer it
-	charge  int          // its share of the subscription's credit
+	claimed *wire.Bundle  // if it has made a claim: all that it had then
+	frame   []byte        // its pooled buffer, if nsqd no longer holds it
+	parts   *atomic.Int32 // if not nil, how many bundles still share that buffer
+	alarm   *time.Timer   // set while it waits here because nsqd does not defer it
+	charge  int           // its share of the subscription's credit
 
 	jobs     []Job
 	pending  atomic.Int32 // jobs that are not concluded, and pins
@@ -178,7 +179,9 @@ func (b *bundle) respond(requeue bool) {
 	switch inUse := b.sub.queue.stopped.Load() || b.abandoned.Load(); {
 	case b.message == nil && inUse:
 	case b.message == nil:
-		pool.Put(b.frame)
+		if b.parts == nil || b.parts.Add(-1) == 0 {
+			pool.Put(b.frame)
+		}
 	case requeue:
 		b.message.RequeueWithoutBackoff(requeueDelay)
 	case inUse || b.claimed != nil:

@@ -3,6 +3,7 @@ package delivery
 import (
 	"bytes"
 	"slices"
+	"sync/atomic"
 	"time"
 
 	"github.com/colonymq/colony/internal/broker"
@@ -33,7 +34,8 @@ func (e *Engine) ReceiveCalls(via *broker.Node, calls wire.Bundle, frame []byte)
 	h.Kind = wire.Messages
 	e.Cork.Woke(1) // the first answer is to wait for the last part
 	defer e.Cork.Ran(1)
-	bundles := make([]bundle, len(parts))
+	bundles, sharing := make([]bundle, len(parts)), new(atomic.Int32)
+	sharing.Store(int32(len(parts))) // a part that is forwarded leaves the frame to the garbage collector
 	for i, p := range parts {
 		b := &bundles[i]
 		b.Header, b.Records, b.Numbers.Set = h, p.records, p.numbers
@@ -45,9 +47,7 @@ func (e *Engine) ReceiveCalls(via *broker.Node, calls wire.Bundle, frame []byte)
 			continue
 		}
 		b.ContentType, b.from, b.topic, b.arrived, b.size = b.sub.contentType, from, b.sub.topicOf(h.Scope), now, p.size
-		if b.call, b.tracked = true, true; len(parts) == 1 {
-			b.frame = frame
-		}
+		b.call, b.tracked, b.frame, b.parts = true, true, frame, sharing
 		b.sub.queue.put(b)
 	}
 	return nil

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"sync/atomic"
+	"time"
 
 	"github.com/colonymq/colony/internal/outbox"
 	"github.com/colonymq/colony/internal/wire"
@@ -69,6 +70,9 @@ func (j *Job) settleForHandler(s state) bool {
 // Context returns the context for the job's handler. It ends when the
 // subscription is out of time to drain.
 func (j *Job) Context() context.Context { return j.bundle.sub.ctx }
+
+// Now is time.Now at half the cost, since it reads only the monotonic clock.
+func (j *Job) Now() time.Time { return j.bundle.arrived.Add(time.Since(j.bundle.arrived)) }
 
 // Finish settles a job that needs nothing more.
 func (j *Job) Finish() {

@@ -9,6 +9,7 @@ package names
 import (
 	"crypto/sha256"
 	"encoding/binary"
+	"encoding/hex"
 	"fmt"
 	"regexp"
 	"strconv"
@@ -79,7 +80,10 @@ func (s Space) Cache(service string) string { return s.derive("cache", ephemeral
 func Inbox(token uint64) string { return join("inbox", token, ephemeral) }
 
 // IsInbox reports whether a topic is an [Inbox].
-func IsInbox(topic string) bool { return strings.HasPrefix(topic, "inbox"+mark) && IsTransient(topic) }
+func IsInbox(topic string) bool {
+	rest, ok := strings.CutPrefix(topic, "inbox"+mark)
+	return ok && len(rest) > 16 && (rest[16:] == ephemeral || rest[16:] == standIn)
+}
 
 // Shared returns the durable channel that a service's replicas share on the
 // topics of a content type.
@@ -172,6 +176,6 @@ func readable(text string, room int) string {
 }
 
 func join(label string, id uint64, suffix string) string {
-	digits := strconv.FormatUint(id, 16)
-	return label + mark + "0000000000000000"[len(digits):] + digits + suffix
+	digits := hex.AppendEncode(make([]byte, 0, 16), binary.BigEndian.AppendUint64(make([]byte, 0, 8), id))
+	return label + mark + string(digits) + suffix
 }

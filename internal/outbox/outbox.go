@@ -8,6 +8,7 @@
 package outbox
 
 import (
+	"context"
 	"maps"
 	"math"
 	"slices"
@@ -47,7 +48,7 @@ type Outbox struct {
 	self      names.Instance
 	transport Transport
 	window    Window
-	flushers  flushers
+	flushers  *wait.Pool
 	recent    atomic.Pointer[queue] // envelopes come in runs, so this spares most lookups
 
 	mu      sync.RWMutex
@@ -58,10 +59,7 @@ type Outbox struct {
 
 // New returns an Outbox whose bundles name self as their sender.
 func New(self names.Instance, t Transport, w Window) *Outbox {
-	return &Outbox{
-		self: self, transport: t, window: w, queues: map[Dest]*queue{},
-		flushers: flushers{next: make(chan *queue), closed: make(chan struct{})},
-	}
+	return &Outbox{self: self, transport: t, window: w, queues: map[Dest]*queue{}, flushers: wait.NewPool()}
 }
 
 // A Ticket says where an envelope has gone.
@@ -164,7 +162,7 @@ func (o *Outbox) Close() {
 	o.closed = true
 	o.remove(func(*queue) bool { return true })
 	o.mu.Unlock()
-	o.flushers.close()
+	_ = o.flushers.Close(wait.On(context.Background())) // this limit never ends
 }
 
 // lock returns a destination's queue, locked, once it holds fewer than room bytes and
@@ -203,6 +201,7 @@ func (o *Outbox) queue(d Dest) *queue {
 	}
 
 	q = &queue{outbox: o, dest: d, route: routeTo(o.self.Space, d)}
+	q.flusher = q.flush
 	q.sequence.ID, q.sequence.Kind, q.sequence.Audience = numbers.NewSequence(), d.Kind, &q.route.Audience
 	q.header, q.durable = o.header(d), q.route.durable()
 	q.header.Numbers.Sequence = q.sequence.ID

@@ -31,6 +31,7 @@ type queue struct {
 	route, durable Route
 	shrunk         wait.Signal // fires when pending.bytes falls
 	sequence       window.Sequence
+	flusher        func() // flush, which as a method value would be allocated each time
 
 	mu sync.Mutex
 	pending
@@ -74,11 +75,8 @@ func (q *queue) enqueued(b *Batch, l wait.Limit, c Callback) {
 
 // startFlusher gives the queue a goroutine. The caller holds mu.
 func (q *queue) startFlusher() {
-	if q.flushing, q.corked = true, false; q.removed {
-		go q.flush() // the outbox is closing, so this fails the batches at once
-	} else {
-		q.outbox.flushers.start(q)
-	}
+	q.flushing, q.corked = true, false
+	q.outbox.flushers.Go(q.flusher)
 }
 
 // flush publishes the pending batches until there are none. If a node is slow

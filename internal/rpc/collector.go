@@ -60,7 +60,11 @@ func (c *collector) add(r *Response, e *wire.Envelope) {
 		p.early[e.Seq] = *r
 	default:
 		c.accept(p, r)
-		for later, ok := p.early[p.next]; ok; later, ok = p.early[p.next] {
+		for len(p.early) > 0 {
+			later, ok := p.early[p.next]
+			if !ok {
+				break
+			}
 			delete(p.early, p.next)
 			c.accept(p, &later)
 		}
@@ -100,8 +104,10 @@ func (c *collector) release(p *peer) {
 	if p.blocked {
 		c.grants = append(c.grants, grant{responder: p.token, run: p.run})
 	}
-	for _, r := range p.early {
-		c.refuse(&r)
+	if p.early != nil { // even a loop over nothing takes time
+		for _, r := range p.early {
+			c.refuse(&r)
+		}
 	}
 	p.blocked, p.early = false, nil
 }

@@ -65,7 +65,7 @@ type Config struct {
 type Endpoint struct {
 	Config
 	streams   streams
-	readers   wait.Group // the goroutines of Read, and those that take an offer
+	readers   *wait.Pool // the goroutines of Read, and those that take an offer
 	blocked   blocked
 	transfers transfers
 	shortcuts shortcuts
@@ -82,7 +82,7 @@ type Endpoint struct {
 
 // New returns an Endpoint. Close it when the instance stops.
 func New(config Config) *Endpoint {
-	ep := &Endpoint{Config: config, streams: streams{opened: wait.NewWakeup()}}
+	ep := &Endpoint{Config: config, readers: wait.NewPool(), streams: streams{opened: wait.NewWakeup()}}
 	ep.streams.slots.Store(new([]*Stream))
 	ep.closed, ep.abandon = context.WithCancel(context.Background())
 	ep.running, ep.stop = context.WithCancel(context.Background())
@@ -131,5 +131,5 @@ func (ep *Endpoint) Close(l wait.Limit) error {
 		st.end(broker.ErrClosed)
 		st.unlockAndWake()
 	}
-	return ep.readers.Wait(l)
+	return ep.readers.Close(l)
 }

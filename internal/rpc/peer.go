@@ -55,19 +55,21 @@ func (c *collector) peerOf(r *Response, e *wire.Envelope) *peer {
 		return nil
 	}
 	from := r.From
-	isResponder := func(p peer) bool {
-		return p.shared == e.Shared && (p.token == from.Token || p.shared && p.name == from.Name)
+	i, known := 0, false
+	for ; i < len(c.peers); i++ {
+		if p := &c.peers[i]; p.shared == e.Shared && (p.token == from.Token || p.shared && p.name == from.Name) {
+			if known = true; !p.started() || p.token == from.Token && (p.run == e.Run || e.Step == wire.Lost) {
+				break
+			}
+		}
 	}
-	i := slices.IndexFunc(c.peers, func(p peer) bool {
-		return isResponder(p) && (!p.started() || p.token == from.Token && (p.run == e.Run || e.Step == wire.Lost))
-	})
-	if i < 0 {
+	if i == len(c.peers) {
 		// If a request runs twice, only the run that answered first is heard. But Consume
 		// retries a request, and each of its responses says which attempt made it.
-		if retried := e.Endless && c.openEnded(); !retried && slices.ContainsFunc(c.peers, isResponder) {
+		if retried := e.Endless && c.openEnded(); !retried && known {
 			return nil
 		}
-		i, c.peers = len(c.peers), append(c.peers, peer{name: from.Name, shared: e.Shared})
+		c.peers = append(c.peers, peer{name: from.Name, shared: e.Shared})
 	}
 	p := &c.peers[i]
 	if p.done {

@@ -20,6 +20,9 @@ func cost(e *wire.Envelope) int { return 1 + sizeOf(e)/creditUnit }
 // sizeOf returns the size of a response's payload and header.
 func sizeOf(e *wire.Envelope) int {
 	size := len(e.Payload)
+	if e.Header == nil {
+		return size
+	}
 	for key, value := range e.Header {
 		size += len(key) + len(value) + 2*binary.MaxVarintLen32
 	}

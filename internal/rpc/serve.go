@@ -58,7 +58,7 @@ func (ep *Endpoint) work(endless bool, start starter) delivery.Work {
 		took = nil
 	}
 	ifWanted := func(d *delivery.Delivery, in *incoming) {
-		in.started = time.Now().UnixNano()
+		in.started = in.job.Now().UnixNano()
 		left, waited := time.Duration(in.expires-in.started), time.Duration(in.started-d.Time)
 		switch {
 		case in.expires != 0 && left <= 0, ep.cancelled.has(in.id()):
@@ -113,7 +113,7 @@ func (in *incoming) respond(e *wire.Envelope) {
 		return
 	}
 	in.job.Respond(func(c outbox.Callback) bool {
-		ep, now := in.endpoint, time.Now()
+		ep, now := in.endpoint, in.job.Now()
 		if e.Time = now.UnixNano(); in.started != 0 && in.runTime != nil {
 			in.runTime.observe(time.Duration(e.Time-in.started), in.expires != 0 && e.Time >= in.expires)
 		}

@@ -83,9 +83,8 @@ type timer struct {
 
 // Limit returns the limit for an operation that starts now.
 func (t *Timeout) Limit(ctx context.Context, now time.Time) Limit {
-	l := On(ctx)
-	if !l.Deadline.IsZero() {
-		return l
+	if deadline, ok := ctx.Deadline(); ok {
+		return Limit{Deadline: deadline, ctx: ctx}
 	}
 	shared := t.current.Load()
 	if shared == nil || now.After(shared.sharedUntil) {
@@ -95,8 +94,7 @@ func (t *Timeout) Limit(ctx context.Context, now time.Time) Limit {
 		shared = &timer{now.Add(slack), expired}
 		t.current.Store(shared)
 	}
-	l.Deadline, l.expired = now.Add(t.Duration), shared.expired
-	return l
+	return Limit{now.Add(t.Duration), ctx, shared.expired}
 }
 
 // Sleep waits for d or for the wakeup, which may be nil. It reports

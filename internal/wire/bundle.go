@@ -39,6 +39,7 @@ var (
 	ErrLater = errors.New("bundle of a later format version")
 
 	errField   = fmt.Errorf("%w: a field runs past its end", ErrCorrupt)
+	zeros      [2048]byte
 	castagnoli = crc32.MakeTable(crc32.Castagnoli)
 )
 
@@ -199,6 +200,8 @@ func Decode(body []byte) (Bundle, error) {
 	for len(ahead.rest) > 0 {
 		if len(ahead.record()) > 0 {
 			count++
+		} else if len(ahead.rest)%PadStep == 0 && bytes.HasPrefix(zeros[:], ahead.rest) {
+			break // the rest is padding
 		}
 	}
 	b.Records = make([][]byte, 0, count)
