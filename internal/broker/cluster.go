@@ -1,6 +1,6 @@
 // Package broker is colony's client for NSQ: it finds the nsqd of a cluster,
-// keeps connections to each, publishes and subscribes. It knows colony's names,
-// but nothing of services or of what is in a message.
+// keeps connections to each, publishes and subscribes. It knows colony's names
+// and how to pad a bundle, but nothing of services.
 //
 // It uses go-nsq for commands and frames, but not that library's Consumer and
 // Producer. Those do not wait for a subscription to be confirmed, fall back

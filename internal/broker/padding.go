@@ -92,6 +92,11 @@ func (c *conn) fill(frame []byte) error {
 func (l *Link) flushLeftover() {
 	if l.leftover.flush {
 		l.leftover.flush = false
-		l.Node.Post(l.feed.Topic, wire.Pad(nil, wire.Bundle{Header: wire.Header{Kind: wire.Window}}.Encode(), longBody))
+		l.Node.Post(l.feed.Topic, flushBody())
 	}
+}
+
+// flushBody returns a long bundle that says nothing.
+func flushBody() []byte {
+	return wire.Pad(nil, wire.Bundle{Header: wire.Header{Kind: wire.Window}}.Encode(), longBody)
 }

@@ -3,8 +3,8 @@
 //
 // nsqd's cost is per message, so this is where colony's speed comes from. The
 // envelopes that are added while a destination's last bundle is on its way leave
-// together as the next bundle. Nothing waits on a timer, so a lone envelope
-// leaves at once.
+// together as the next bundle, and a small bundle also waits for the goroutines that are
+// about to run (see [Cork]). Nothing waits on a timer, so a lone envelope leaves at once.
 package outbox
 
 import (

@@ -124,7 +124,7 @@ func TestABundleIsClosedAtEitherSizeOrAnotherDueTime(t *testing.T) {
 			require.NoError(t, err)
 		}
 		for _, b := range p.batches {
-			counts = append(counts, int(b.numbers.End-b.numbers.First))
+			counts = append(counts, b.len())
 			p.bytes -= len(b.body)
 		}
 		assert.Zero(t, p.bytes)

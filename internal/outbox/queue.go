@@ -134,7 +134,7 @@ func (q *queue) watch() {
 
 // take removes the pending batches. It first yields the processor for as long
 // as that makes the bundle grow, because goroutines that are ready to run are
-// often about to add to it.
+// often about to add to it. It takes nothing if it has left the batch to the Cork.
 func (q *queue) take(mayCork bool) []*Batch {
 	q.mu.Lock()
 	defer q.mu.Unlock()

@@ -274,15 +274,13 @@ func (st *Stream) unlock() {
 // Next waits for the next response. It reports false at the end of the stream,
 // with an error if the stream was cut short.
 func (st *Stream) Next(ctx context.Context, into *Response) (bool, error) {
-	for err := error(nil); ; err = wait.On(ctx).For(st.wakeup) {
+	var interrupted error
+	for {
 		st.mu.Lock()
-		wasWoken, found := st.reader == woken, st.pop(into)
-		if st.reader = awake; st.done {
-			err = st.err
-		} else if !found && err == nil {
+		wasWoken, found, done, err := st.reader == woken, st.pop(into), st.done, st.err
+		if st.reader = awake; !found && !done && interrupted == nil {
 			st.reader = asleep
 		}
-		ready := st.reader == awake
 		st.unlock()
 		if wasWoken {
 			st.endpoint.Outbox.Cork.Ran(1)
@@ -290,9 +288,12 @@ func (st *Stream) Next(ctx context.Context, into *Response) (bool, error) {
 		switch {
 		case found:
 			return true, nil
-		case ready:
+		case interrupted != nil:
+			return false, interrupted
+		case done:
 			return false, err
 		}
+		interrupted = wait.On(ctx).For(st.wakeup)
 	}
 }
 

@@ -107,3 +107,21 @@ func TestBackoffDoublesUpToItsLimit(t *testing.T) {
 	}
 	assert.Zero(t, wait.Backoff(0, time.Minute, math.MaxInt))
 }
+
+func TestAPoolRunsAllAtOnceAndLeavesNoGoroutine(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) { // it fails if a goroutine is left
+		pool, start := wait.NewPool(), time.Now()
+		var ran atomic.Int32
+		for range 2 {
+			for range 10 {
+				pool.Go(func() { time.Sleep(time.Millisecond); ran.Add(1) })
+			}
+			time.Sleep(2 * time.Millisecond)
+		}
+		assert.EqualValues(t, 20, ran.Load())
+
+		pool.Go(func() { time.Sleep(time.Minute) })
+		assert.NoError(t, pool.Close(wait.On(t.Context())))
+		assert.Equal(t, time.Minute+4*time.Millisecond, time.Since(start))
+	})
+}

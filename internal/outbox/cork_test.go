@@ -1,0 +1,63 @@
+package outbox
+
+import (
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+
+	"github.com/colonymq/colony/internal/wire"
+)
+
+// corked runs a test with an outbox that has woken two goroutines, and holds the envelope "a".
+// sent returns what has left.
+func corked(t *testing.T, test func(o *Outbox, sent func() [][]string)) {
+	synctest.Test(t, func(t *testing.T) {
+		f := new(fakeTransport)
+		o := newOutbox(t, f)
+		o.Cork.Woke(2)
+		add(t, o, jobs, wire.Envelope{ID: "a"})
+		test(o, func() [][]string {
+			synctest.Wait()
+			return f.ids(t)
+		})
+	})
+}
+
+func TestASmallBundleLeavesWhenAllWokenGoroutinesHaveRun(t *testing.T) {
+	corked(t, func(o *Outbox, sent func() [][]string) {
+		o.Cork.Ran(1)
+		assert.Empty(t, sent())
+		add(t, o, jobs, wire.Envelope{ID: "b"})
+		o.Cork.Ran(1)
+		assert.Equal(t, [][]string{{"a", "b"}}, sent())
+	})
+}
+
+func TestASmallBundleLeavesThoughGoroutinesAreWokenWithoutEnd(t *testing.T) {
+	corked(t, func(o *Outbox, sent func() [][]string) {
+		time.Sleep(2 * maxCorked)
+		o.Cork.Woke(1)
+		o.Cork.Ran(1)
+		assert.Equal(t, [][]string{{"a"}}, sent())
+	})
+}
+
+func TestABundleThatHasGrownWaitsForNobody(t *testing.T) {
+	corked(t, func(o *Outbox, sent func() [][]string) {
+		for range uncorkedEnvelopes - 1 {
+			add(t, o, jobs, wire.Envelope{ID: "b"})
+		}
+		assert.Len(t, sent(), 1)
+		add(t, o, jobs, wire.Envelope{ID: "c", Payload: make([]byte, uncorkedBytes)})
+		assert.Len(t, sent(), 2)
+	})
+}
+
+func TestCloseSendsWhatIsHeld(t *testing.T) {
+	corked(t, func(o *Outbox, sent func() [][]string) {
+		o.Close()
+		assert.Equal(t, [][]string{{"a"}}, sent())
+	})
+}
