@@ -12,13 +12,13 @@ import (
 
 // corked runs a test with an outbox that has woken two goroutines, and holds the envelope "a".
 // sent returns what has left.
-func corked(t *testing.T, test func(o *Outbox, sent func() [][]string)) {
+func corked(t *testing.T, test func(t *testing.T, o *Outbox, sent func() [][]string)) {
 	synctest.Test(t, func(t *testing.T) {
 		f := new(fakeTransport)
 		o := newOutbox(t, f)
 		o.Cork.Woke(2)
 		add(t, o, jobs, wire.Envelope{ID: "a"})
-		test(o, func() [][]string {
+		test(t, o, func() [][]string {
 			synctest.Wait()
 			return f.ids(t)
 		})
@@ -26,7 +26,7 @@ func corked(t *testing.T, test func(o *Outbox, sent func() [][]string)) {
 }
 
 func TestASmallBundleLeavesWhenAllWokenGoroutinesHaveRun(t *testing.T) {
-	corked(t, func(o *Outbox, sent func() [][]string) {
+	corked(t, func(t *testing.T, o *Outbox, sent func() [][]string) {
 		o.Cork.Ran(1)
 		assert.Empty(t, sent())
 		add(t, o, jobs, wire.Envelope{ID: "b"})
@@ -36,7 +36,7 @@ func TestASmallBundleLeavesWhenAllWokenGoroutinesHaveRun(t *testing.T) {
 }
 
 func TestASmallBundleLeavesThoughGoroutinesAreWokenWithoutEnd(t *testing.T) {
-	corked(t, func(o *Outbox, sent func() [][]string) {
+	corked(t, func(t *testing.T, o *Outbox, sent func() [][]string) {
 		time.Sleep(2 * maxCorked)
 		o.Cork.Woke(1)
 		o.Cork.Ran(1)
@@ -45,7 +45,7 @@ func TestASmallBundleLeavesThoughGoroutinesAreWokenWithoutEnd(t *testing.T) {
 }
 
 func TestABundleThatHasGrownWaitsForNobody(t *testing.T) {
-	corked(t, func(o *Outbox, sent func() [][]string) {
+	corked(t, func(t *testing.T, o *Outbox, sent func() [][]string) {
 		for range uncorkedEnvelopes - 1 {
 			add(t, o, jobs, wire.Envelope{ID: "b"})
 		}
@@ -56,7 +56,7 @@ func TestABundleThatHasGrownWaitsForNobody(t *testing.T) {
 }
 
 func TestCloseSendsWhatIsHeld(t *testing.T) {
-	corked(t, func(o *Outbox, sent func() [][]string) {
+	corked(t, func(t *testing.T, o *Outbox, sent func() [][]string) {
 		o.Close()
 		assert.Equal(t, [][]string{{"a"}}, sent())
 	})

@@ -7,6 +7,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/colonymq/colony/internal/outbox"
 	"github.com/colonymq/colony/internal/wait"
 	"github.com/colonymq/colony/internal/wire"
 )
@@ -57,7 +58,7 @@ func TestABlockedRunThatIsNotHeardIsStopped(t *testing.T) {
 }
 
 func TestAResponderSaysThatItIsBlockedAndObeysTheAnswer(t *testing.T) {
-	ep := new(Endpoint)
+	ep := &Endpoint{Config: Config{Outbox: new(outbox.Outbox)}}
 	r := &Responder{endpoint: ep, attempt: 2, credit: 3}
 	send := func(size int) (wire.Envelope, error) {
 		e := wire.Envelope{Payload: make([]byte, size)}
