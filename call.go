@@ -18,10 +18,10 @@ import (
 // has expired never runs. Cancelling ctx cancels the handler's context too.
 //
 // If no live instance handles the content type, Call fails with
-// [ErrNoResponders] before it publishes. A handler's error arrives as an
-// [*Error] and is not retried, but a request whose replica crashed may run
-// again on another. Where several respond, an error or an empty return is taken
-// only if none has anything better.
+// [ErrNoResponders] before it publishes, and with [ErrPaused] if all that do are
+// paused. A handler's error arrives as an [*Error] and is not retried, but a
+// request whose replica crashed may run again on another. Where several respond,
+// an error or an empty return is taken only if none has anything better.
 //
 // The request must fit nsqd's --max-msg-size, and the response may have a payload
 // of 64 MiB. Anything larger fails with [ErrTooLarge].
@@ -59,11 +59,11 @@ func (s *Service) Call(ctx context.Context, m Message) (response Message, err er
 // multicast one. A responder that uses Consume counts as finished at its first
 // response.
 //
-// A responder's failure is yielded as an [*Error], and its death as
-// [ErrResponderLost], with a Message that names it; the others go on. Any other
-// error, such as [ErrNoResponders] or that of ctx, is the last thing yielded.
-// The request is sent when the loop starts, and leaving it early cancels the
-// responders that have not finished.
+// A responder's failure is yielded as an [*Error], its death as
+// [ErrResponderLost] and its pause as [ErrPaused], with a Message that names it;
+// the others go on. Any other error, such as [ErrNoResponders] or that of ctx, is
+// the last thing yielded. The request is sent when the loop starts, and leaving it
+// early cancels the responders that have not finished.
 func (s *Service) Gather(ctx context.Context, m Message) iter.Seq2[Message, error] {
 	return func(yield func(Message, error) bool) {
 		ctx, m := ctx, m

@@ -21,6 +21,9 @@ var (
 	// ErrResponderLost means that a responder died, left or stopped handling the
 	// content type. It may have done the work.
 	ErrResponderLost = rpc.ErrResponderLost
+	// ErrPaused means that an operator has paused the responder. If every responder
+	// is paused, the request was not published.
+	ErrPaused = rpc.ErrPaused
 	// ErrTooLarge means that an event or a request exceeds nsqd's --max-msg-size,
 	// that a response exceeds 64 MiB, or that a value cannot fit in the cache.
 	ErrTooLarge = broker.ErrTooLarge

@@ -18,6 +18,7 @@ import (
 	"github.com/colonymq/colony/internal/ledger"
 	"github.com/colonymq/colony/internal/names"
 	"github.com/colonymq/colony/internal/outbox"
+	"github.com/colonymq/colony/internal/pause"
 	"github.com/colonymq/colony/internal/replica"
 	"github.com/colonymq/colony/internal/rpc"
 	"github.com/colonymq/colony/internal/standby"
@@ -42,6 +43,7 @@ type Service struct {
 	instance *instance.Instance // the connections, the roster, the outbox and the inbox
 	ledger   *ledger.Ledger     // what the replicas hold and have finished
 	standby  *standby.Standby   // disposes of standby copies
+	pauses   *pause.Watcher     // what an operator has paused
 	delivery *delivery.Engine   // the subscriptions
 	rpc      *rpc.Endpoint      // requests and responses
 	store    *replica.Store     // the cache
@@ -97,9 +99,10 @@ func start(c Config, waits standby.Waits) *Service {
 	})
 	s.ledger = ledger.New(ledger.Config{Self: self, Roster: in.Roster, Outbox: in.Outbox, MaxMessage: in.Cluster.MaxMessage})
 	s.standby = standby.New(standby.Config{Cluster: in.Cluster, Ledger: s.ledger, Waits: waits, Logger: s.log})
+	s.pauses = pause.NewWatcher(pause.Config{Self: self, Cluster: in.Cluster, Roster: in.Roster, Logger: s.log})
 	s.delivery = delivery.New(delivery.Config{
 		Self: self, Broker: in.Cluster, Roster: in.Roster, Outbox: in.Outbox, Window: in.Window, Ledger: s.ledger, Standby: s.standby,
-		Cork: &in.Outbox.Cork, Timeout: s.timeout.Duration, Logger: s.log,
+		Cork: &in.Outbox.Cork, Pauses: s.pauses, Timeout: s.timeout.Duration, Logger: s.log,
 		Retried: s.counter(Retried), DeadLettered: s.counter(DeadLettered), Dropped: s.counter(Dropped),
 	})
 	s.rpc = rpc.New(rpc.Config{
@@ -267,6 +270,7 @@ func (s *Service) shutdown(ctx context.Context, l wait.Limit) error {
 	}
 	s.drained.Store(true)
 	s.store.Close(wait.On(ctx), wait.On(late))
+	s.pauses.Close()
 	s.standby.Close()
 	s.ledger.Close()
 	return errors.Join(stillRunning(err), s.instance.Close(ctx, late), s.delivery.Lost())

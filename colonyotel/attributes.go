@@ -59,6 +59,8 @@ func errorType(err error) string {
 		return "canceled"
 	case errors.Is(err, colony.ErrNoResponders):
 		return "no_responders"
+	case errors.Is(err, colony.ErrPaused):
+		return "paused"
 	case errors.Is(err, colony.ErrResponderLost):
 		return "responder_lost"
 	case errors.Is(err, colony.ErrTooLarge):

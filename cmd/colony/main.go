@@ -27,6 +27,8 @@ type commandLine struct {
 	Ls      lsCmd      `cmd:"" help:"List services, backlogs and dead letters."`
 	Graph   graphCmd   `cmd:"" help:"Print the flow between services as Mermaid."`
 	Dead    deadCmd    `cmd:"" help:"List, replay or purge dead letters."`
+	Pause   pauseCmd   `cmd:"" help:"Stop a service's handlers from starting; its events wait."`
+	Resume  resumeCmd  `cmd:"" help:"End a pause."`
 	Retire  retireCmd  `cmd:"" help:"Remove the channels of a service that is gone for good."`
 	Drop    dropCmd    `cmd:"" help:"Delete the backlog of a content type that has no subscriber."`
 
@@ -128,7 +130,7 @@ func exitCode(err error) int {
 		return e.code
 	}
 	switch {
-	case errors.Is(err, colony.ErrNoResponders):
+	case errors.Is(err, colony.ErrNoResponders), errors.Is(err, colony.ErrPaused):
 		return exitNoResponders
 	case errors.Is(err, context.DeadlineExceeded):
 		return exitTimeout

@@ -47,6 +47,9 @@ func (r *retireCmd) Run(ctx context.Context, con *console, conn *connection) err
 		if err := r.approve(ctx, con, action, queues, again); err != nil {
 			return err
 		}
+		if err := client.ForgetPauses(ctx, f); err != nil {
+			return err
+		}
 		return remove(ctx, con, client, queues)
 	})
 }

@@ -31,6 +31,7 @@ type batcher struct {
 	jammed    bool // the open batch has been handed back, and no run has ended since
 	draining  bool
 	stopped   bool
+	halted    bool
 	timer     *time.Timer // calls poll while any batch waits
 }
 
@@ -112,7 +113,10 @@ func (bt *batcher) advance() {
 	if bt.draining { // it cannot wait for a database to come back
 		leave = n.remove(func(part *batch) bool { return n.paced() || part.due.After(now) })
 	}
-	for !bt.stopped && bt.running < bt.pool.workers {
+	if bt.halted {
+		leave = append(leave, bt.evict()...)
+	}
+	for !bt.stopped && !bt.halted && bt.running < bt.pool.workers {
 		b := bt.next(now)
 		if b == nil {
 			break

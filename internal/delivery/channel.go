@@ -100,7 +100,7 @@ func (c *Channel[M]) send(d *Delivery, m *M) bool {
 		case <-c.returned:
 			return false
 		case <-c.ticker.C:
-			if b.sub.ctx.Err() != nil {
+			if b.sub.ctx.Err() != nil || b.sub.queue.setAside(d.Job) {
 				return false
 			}
 			if b.sub.queue.shouldHandBack(b) {

@@ -89,6 +89,7 @@ type Config struct {
 	Window  Window
 	Ledger  Ledger
 	Standby Standby
+	Pauses  Pauses
 	Timeout time.Duration
 	Logger  *slog.Logger
 	// These count messages for telemetry.

@@ -54,6 +54,7 @@ type queue struct {
 	held     int // bytes of all bundles
 	largest  int // the size of the largest bundle so far
 	draining bool
+	halted   bool // an operator has paused the subscription
 
 	ticker      *time.Timer // nil unless it is running
 	started     int         // envelopes that workers have taken since the last tick
@@ -88,7 +89,7 @@ func newQueue(config queueConfig) *queue {
 func (q *queue) unlock() {
 	var changed []*lane
 	for _, l := range q.lanes {
-		if ready := int64(l.ready + l.parked); l.link != nil && l.wanted.Load() != ready {
+		if ready := int64(q.readyOf(l)); l.link != nil && l.wanted.Load() != ready {
 			l.wanted.Store(ready)
 			changed = append(changed, l)
 		}
@@ -123,7 +124,7 @@ func (q *queue) put(b *bundle) {
 	q.mu.Lock()
 	defer q.unlock()
 	l := q.adopt(b)
-	if q.stopped.Load() || q.draining && q.transferable(b) || b.call && q.full() {
+	if q.stopped.Load() || q.draining && q.transferable(b) || q.evicts(b) || b.call && q.full() {
 		l.inFlight++
 		go q.giveUp([]rest{{b, 0}}, len(b.jobs)) // awaitStopped waits for the bundle, and so for this
 		return
@@ -199,11 +200,14 @@ func (q *queue) resume(t task) {
 	q.wakeWorker()
 }
 
-func (q *queue) hasWork() bool { return q.waiting+len(q.resumed) > 0 }
+func (q *queue) hasWork() bool { return !q.halted && q.waiting+len(q.resumed) > 0 }
 
 // take returns the next task. Lanes take turns, so that a backlog on one nsqd
 // does not starve the others.
 func (q *queue) take() (task, bool) {
+	if q.halted {
+		return task{}, false
+	}
 	if q.paused {
 		q.paused = false
 		q.setReady(1)

@@ -11,6 +11,7 @@ import (
 
 	"github.com/colonymq/colony/internal/broker"
 	"github.com/colonymq/colony/internal/names"
+	"github.com/colonymq/colony/internal/pause"
 	"github.com/colonymq/colony/internal/standby"
 	"github.com/colonymq/colony/internal/wait"
 	"github.com/colonymq/colony/internal/window"
@@ -56,7 +57,8 @@ type Subscription struct {
 
 	feeds      []*broker.Subscription
 	collectors []*standby.Collector
-	subscribed chan struct{} // closed once feeds and collectors are set
+	pause      *pause.Watch
+	subscribed chan struct{} // closed once feeds, collectors and pause are set
 	announced  chan struct{} // closed once start has returned
 	queue      *queue
 	batcher    *batcher       // nil unless the handler takes batches
@@ -119,6 +121,7 @@ func (sub *Subscription) start(l wait.Limit) error {
 	} else {
 		e.Ledger.Prepare()
 	}
+	sub.pause = e.Pauses.Watch(sub.contentType, !sub.options.Broadcast, sub.halt)
 	e.backlogs.attach(sub)
 	topics := slices.Compact([]string{sub.topic, sub.privateTopic})
 	for _, topic := range topics {
@@ -147,6 +150,7 @@ func (sub *Subscription) start(l wait.Limit) error {
 	return e.Roster.Update(e.accepting, func(p *wire.Profile) {
 		p.Subs = append(p.Subs, wire.Sub{
 			ContentType: sub.contentType, Shared: !sub.options.Broadcast, Endless: sub.handler.Reader != nil, Workers: min(sub.workers(), math.MaxInt32),
+			Pause: sub.pause.Epoch(),
 		})
 	})
 }
@@ -201,14 +205,14 @@ func (sub *Subscription) drain(ctx context.Context) {
 
 	var err error
 	if sub.handler.Reader == nil && sub.engine.leaving() {
-		err = sub.queue.awaitSettled(wait.On(ctx)) // meanwhile retries that fall due still run
+		err = sub.awaitHandlers(ctx) // meanwhile retries that fall due still run
 	}
 	sub.engine.backlogs.detach(sub)
 	close(sub.detached)
 	if sub.handler.Reader != nil {
 		err = sub.handler.Reader.drain(ctx, sub)
 	} else if err == nil {
-		err = sub.queue.awaitSettled(wait.On(ctx))
+		err = sub.awaitHandlers(ctx)
 	}
 	if err != nil {
 		sub.interrupted.Store(true)
@@ -218,6 +222,7 @@ func (sub *Subscription) drain(ctx context.Context) {
 		sub.batcher.stop()
 	}
 	sub.queue.stop()
+	sub.pause.Close()
 	close(sub.emptied)
 	_ = sub.queue.awaitSettled(wait.On(late)) // closing the feeds requeues what is left
 	sub.handBackParked()                      // only now is it known what this replica has finished

@@ -156,7 +156,9 @@ func (c *Client) listQueues(ctx context.Context, nodes []*broker.Node, answered 
 		}
 		return queues[key]
 	}
-	isSurveyed := func(topic string) bool { return !names.IsTransient(topic) && topic != broker.MarkerTopic }
+	isSurveyed := func(topic string) bool {
+		return !names.IsTransient(topic) && topic != broker.MarkerTopic && !names.IsPauses(topic)
+	}
 
 	registered, err := c.cluster.Registered(ctx, isSurveyed)
 	for topic, channels := range registered {

@@ -50,6 +50,9 @@ func (r *Roster) Receive(node *broker.Node, b wire.Bundle) {
 	}
 	r.mu.Unlock()
 
+	if b.Name == r.config.Name && hasEpoch(&note.Profile) {
+		r.PauseNews.Send()
+	}
 	r.send(answer...)
 	if warn {
 		r.config.Logger.Warn("colony: a peer's clock disagrees with ours, so deadlines and NotBefore will be off",

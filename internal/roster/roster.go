@@ -60,6 +60,9 @@ type Config struct {
 
 // A Roster is one instance's knowledge of the colony.
 type Roster struct {
+	// PauseNews fires when another replica has sent a note with an epoch of pausing.
+	PauseNews wait.Wakeup
+
 	changed wait.Signal // fires when an attachment opens, syncs or ends
 	config  Config
 	topic   string
@@ -88,6 +91,7 @@ type Roster struct {
 // New returns a Roster that follows the cluster once that is started.
 func New(config Config) *Roster {
 	r := &Roster{
+		PauseNews:   wait.NewWakeup(),
 		config:      config,
 		topic:       config.Space.Roster(),
 		header:      wire.Header{Kind: wire.Roster, Token: config.Token, Name: config.Name, ID: config.ID},

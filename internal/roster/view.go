@@ -70,6 +70,8 @@ type View struct {
 	outdated  []*Member            // those that read only version 1 of the wire format
 	breaks    map[string]uint64
 	ownBreaks uint64
+	epochs    map[[2]string]wire.Epoch // by service and content type; nil if nothing was ever paused
+	anyPaused bool
 }
 
 func (t *table[N]) view(self uint64) *View {
@@ -78,6 +80,7 @@ func (t *table[N]) view(self uint64) *View {
 	v.Serial, v.left, v.breaks, v.multicast = t.views, maps.Clone(t.tombstones), maps.Clone(t.breaks), map[string][]*Member{}
 	for token, r := range t.members {
 		v.known[token] = r.Member
+		v.addEpochs(r.Member)
 		if !r.Leaving {
 			v.Members = append(v.Members, r.Member)
 			v.addMulticast(r.Member)

@@ -89,10 +89,12 @@ func (c *collector) finish(p *peer) {
 
 // lose ends a responder's part of the stream with ErrResponderLost.
 func (c *collector) lose(p *peer, why string, at int64) {
-	c.unread = append(c.unread, Response{
-		From: &delivery.Origin{Name: p.name, ID: p.id}, Time: at, step: wire.Failed,
-		Err: fmt.Errorf("%w: %s %s", ErrResponderLost, names.Describe(p.name, p.id), why),
-	})
+	c.fail(p, fmt.Errorf("%w: %s %s", ErrResponderLost, names.Describe(p.name, p.id), why), at)
+}
+
+// fail ends a responder's part of the stream with an error that it has not sent.
+func (c *collector) fail(p *peer, err error, at int64) {
+	c.unread = append(c.unread, Response{From: &delivery.Origin{Name: p.name, ID: p.id}, Time: at, step: wire.Failed, Err: err})
 	c.quietSince = time.Time{}
 	c.finish(p)
 }

@@ -179,7 +179,7 @@ func (c *collector) expect(v *roster.View, req *Request) (dest outbox.Dest, err 
 		sub, _ := member.Sub(to.ContentType)
 		dest.Instance = member.Token
 		c.peers = append(c.peers, peer{name: to.Service, id: to.ID, token: dest.Instance, endless: sub.Endless})
-		return dest, nil
+		return dest, c.skipPaused(v)
 	}
 	for _, consumer := range v.Consumers(to.ContentType) {
 		switch first := consumer.Members[0]; {
@@ -192,7 +192,7 @@ func (c *collector) expect(v *roster.View, req *Request) (dest outbox.Dest, err 
 	}
 	switch {
 	case len(c.peers) > 0 || c.openEnded():
-		return dest, nil
+		return dest, c.skipPaused(v)
 	case to.Service != "":
 		return dest, fmt.Errorf("%w in service %q", outbox.ErrNoResponders, to.Service)
 	}

@@ -31,6 +31,7 @@ type ChannelStats struct {
 	Requeued int    `json:"requeue_count"`
 	TimedOut int    `json:"timeout_count"`
 	Clients  int    `json:"client_count"`
+	Paused   bool   `json:"paused"`
 }
 
 // Stats returns the topics of the nsqd at an HTTP address, sorted by name. Like

@@ -3,6 +3,7 @@ package wire
 import (
 	"encoding/binary"
 	"math"
+	"slices"
 )
 
 // A Profile is what an instance tells the others about itself. Its token, name
@@ -25,7 +26,14 @@ type Sub struct {
 	Shared      bool // unicast
 	Endless     bool // Consume
 	Workers     int  // if not 0, it takes bundles of Calls, and can start so many at once
+	Pause       Epoch
 }
+
+// An Epoch orders the pauses and resumes of one service's handler. 0 is before the first.
+type Epoch uint64
+
+// Paused reports whether the epoch began with a pause.
+func (e Epoch) Paused() bool { return e&1 != 0 }
 
 // A Note carries a Profile through one nsqd.
 type Note struct {
@@ -64,6 +72,7 @@ const (
 	tagBreaks
 	tagNodeIDs
 	tagNamed
+	tagEpochs
 )
 
 // Append adds the note to a bundle as one record.
@@ -91,7 +100,15 @@ func (n *Note) Append(b []byte) []byte {
 	if len(ids) > 0 {
 		fields = appendField(fields, tagNodeIDs, ids)
 	}
-	if fields = appendNumberField(fields, tagNamed, bit(n.Named, 1)); len(fields) > 0 {
+	fields = appendNumberField(fields, tagNamed, bit(n.Named, 1))
+	if slices.ContainsFunc(n.Subs, func(sub Sub) bool { return sub.Pause != 0 }) {
+		var epochs []byte
+		for _, sub := range n.Subs {
+			epochs = binary.AppendUvarint(epochs, uint64(sub.Pause))
+		}
+		fields = appendField(fields, tagEpochs, epochs)
+	}
+	if len(fields) > 0 {
 		b = appendBytes(b, fields)
 	}
 	return endRecord(b, start)
@@ -108,7 +125,7 @@ func (n *Note) Decode(record []byte) error {
 	n.Version, n.Seq, n.Answers = r.uvarint(), r.uvarint(), r.uvarint()
 	for range r.count(2) {
 		contentType, flags := r.string(), r.uvarint()
-		n.Subs = append(n.Subs, Sub{contentType, flags&subShared != 0, flags&subEndless != 0, int(flags >> subWorkersShift & math.MaxInt32)})
+		n.Subs = append(n.Subs, Sub{contentType, flags&subShared != 0, flags&subEndless != 0, int(flags >> subWorkersShift & math.MaxInt32), 0})
 	}
 	for range r.count(1) {
 		n.Announces = append(n.Announces, r.string())
@@ -128,6 +145,10 @@ func (n *Note) Decode(record []byte) error {
 			}
 		case tagNamed:
 			n.Named = value.uvarint() != 0
+		case tagEpochs:
+			for i := range n.Subs {
+				n.Subs[i].Pause = Epoch(value.uvarint())
+			}
 		}
 	}
 	return r.err()

@@ -2,7 +2,6 @@ package faults
 
 import (
 	"context"
-	"net/http"
 	"slices"
 	"sync/atomic"
 	"testing"
@@ -108,13 +107,7 @@ func TestAGoNSQConsumerSeesNoCopy(t *testing.T) {
 func (w *world) operate(verb, topic, channel string) {
 	w.t.Helper()
 	for _, nsqd := range w.nsqd() {
-		req, err := http.NewRequestWithContext(w.t.Context(), http.MethodPost, "http://"+nsqd+"/channel/"+verb+"?topic="+topic+"&channel="+channel, nil)
-		require.NoError(w.t, err)
-		req.Close = true
-		resp, err := http.DefaultClient.Do(req)
-		require.NoError(w.t, err)
-		require.NoError(w.t, resp.Body.Close())
-		require.Equal(w.t, http.StatusOK, resp.StatusCode)
+		w.operateOn(nsqd, verb, topic, channel)
 	}
 }
 
@@ -138,6 +131,7 @@ func TestTheCopiesOfAPausedChannelAreKept(t *testing.T) {
 	w := newWorld(t, 2)
 	runs := w.open("app").tally("job", nil)
 	w.operate("pause", "job", "app")
+	w.awaitFlags(true)
 	w.backlog(total)
 	time.Sleep(3 * w.waits.Drained)
 

@@ -1,12 +1,10 @@
 package faults
 
 import (
-	"context"
 	"testing"
 	"time"
 
 	"github.com/stretchr/testify/assert"
-	"github.com/stretchr/testify/require"
 
 	"github.com/colonymq/colony"
 	"github.com/colonymq/colony/internal/testbed"
@@ -36,7 +34,7 @@ func TestCallsTakeTheirTopicWhileAnybodyElseReadsIt(t *testing.T) {
 	}
 }
 
-func TestAPausedChannelHoldsBackCalls(t *testing.T) {
+func TestCallsGoStraightAgainAfterAPause(t *testing.T) {
 	t.Parallel()
 	w := newWorld(t, 1)
 	w.open("app").handle("job", echo)
@@ -44,9 +42,10 @@ func TestAPausedChannelHoldsBackCalls(t *testing.T) {
 	w.callUntil(caller, false)
 
 	w.operate("pause", "job", "app")
-	time.Sleep(2 * time.Second)
-	_, err := caller.Call(within(t, time.Second), event("job", "x"))
-	require.ErrorIs(t, err, context.DeadlineExceeded)
+	eventually(t, func(c *assert.CollectT) {
+		_, err := caller.Call(within(t, time.Second), event("job", "x"))
+		assert.ErrorIs(c, err, colony.ErrPaused)
+	})
 
 	w.operate("unpause", "job", "app")
 	w.callUntil(caller, false)

@@ -1,0 +1,44 @@
+package broker
+
+import (
+	"context"
+	"errors"
+)
+
+// Stats returns the node's topics. A topic or channel that is not empty narrows them to
+// those with that name.
+func (n *Node) Stats(ctx context.Context, topic, channel string) ([]TopicStats, error) {
+	return n.stats(ctx, topic, channel)
+}
+
+// Pause pauses a channel, which it creates if need be. nsqd answers once that is on its disk.
+func (n *Node) Pause(ctx context.Context, topic, channel string) error {
+	err := n.api.change(ctx, "pause", topic, channel)
+	if errors.Is(err, errNotFound) {
+		if err = n.createChannel(ctx, topic, channel); err == nil {
+			err = n.api.change(ctx, "pause", topic, channel)
+		}
+	}
+	return n.wrapError(err)
+}
+
+// Unpause undoes Pause. A channel that does not exist is created only if create is set.
+func (n *Node) Unpause(ctx context.Context, topic, channel string, create bool) error {
+	switch err := n.api.change(ctx, "unpause", topic, channel); {
+	case !errors.Is(err, errNotFound):
+		return n.wrapError(err)
+	case create:
+		return n.wrapError(n.createChannel(ctx, topic, channel))
+	}
+	return nil
+}
+
+// DeleteChannel removes a channel from this node alone.
+func (n *Node) DeleteChannel(ctx context.Context, topic, channel string) error {
+	return n.wrapError(n.api.change(ctx, "delete", topic, channel))
+}
+
+// Unregister removes a channel from every nsqlookupd, so that new nodes do not copy it.
+func (c *Cluster) Unregister(ctx context.Context, topic, channel string) error {
+	return c.unregister(ctx, topic, channel)
+}
