@@ -5,16 +5,15 @@ import (
 	"context"
 	"fmt"
 	"strings"
+	"time"
 
 	"github.com/colonymq/colony/internal/ops"
 )
 
-const unitNote = "Counts are of NSQ messages. One holds 1 to 1,024 events; a dead letter almost always holds 1."
-
 type lsCmd struct{}
 
 func (*lsCmd) Help() string {
-	return unitNote + ` Standby copies are not counted. A service that is down is listed as long as a channel waits for it. Warnings follow where only one copy is written, or the disk of an nsqd fails.
+	return `Counts are of events, without their standby copies; ~ marks an estimate, and >= a lower bound. Looking takes no event and uses no attempt. A service that is down is listed as long as a channel waits for it. Warnings follow where an nsqd is unhealthy, or only one copy is written.
 
 Examples:
 
@@ -23,18 +22,19 @@ Examples:
 }
 
 func (*lsCmd) Run(ctx context.Context, con *console, conn *connection) error {
-	return survey(ctx, conn, ops.Filter{}, func(_ *ops.Client, s *ops.Survey) error {
+	return survey(ctx, conn, ops.Filter{}, func(client *ops.Client, s *ops.Survey) error {
+		client.CountEvents(ctx, s)
 		report := s.Report()
 		if con.json {
 			con.encode(report)
 			return nil
 		}
-		gap, counted := "", false
-		for i, rows := range [][][]any{serviceRows(report), subscriptionRows(report), otherRows(report)} {
+		gap, cells := "", &backlogCells{now: time.Now()}
+		for _, rows := range [][][]any{serviceRows(report), subscriptionRows(report, cells), otherRows(report, cells)} {
 			if len(rows) > 1 {
 				con.printf("%s", gap)
 				table(con.out, rows)
-				gap, counted = "\n", i > 0
+				gap = "\n"
 			}
 		}
 		before := gap
@@ -43,8 +43,8 @@ func (*lsCmd) Run(ctx context.Context, con *console, conn *connection) error {
 			before = ""
 		}
 		err := con.flush()
-		if counted {
-			con.notef("\n%s", unitNote)
+		if legend := cells.legend(); legend != "" {
+			con.notef("\n%s", legend)
 		} else if gap == "" {
 			con.notef("No service is running, and nothing waits in NSQ.")
 		}
@@ -78,29 +78,33 @@ func serviceRows(r ops.Report) [][]any {
 	return rows
 }
 
-func subscriptionRows(r ops.Report) [][]any {
-	rows := [][]any{{"SERVICE", "CONSUMES", "DELIVERY", "WAITING", "IN FLIGHT", "DEFERRED", "DEAD"}}
+func subscriptionRows(r ops.Report, cells *backlogCells) [][]any {
+	rows := [][]any{{"SERVICE", "CONSUMES", "DELIVERY", "WAITING", "OLDEST", "IN FLIGHT", "DEFERRED", "DEAD"}}
 	for _, s := range r.Services {
 		for _, sub := range s.Consumes {
+			b := sub.Events
 			rows = append(rows, []any{
-				s.Name, sub.ContentType, delivery(sub), sub.Backlog.Waiting, sub.Backlog.InFlight, sub.Backlog.Deferred, deadCell(sub),
+				s.Name, sub.ContentType, delivery(sub) + pausedMark(sub.Paused),
+				cells.count(b.Waiting), cells.age(b), cells.count(b.InFlight), cells.count(b.Deferred), cells.dead(sub),
 			})
 		}
 	}
 	return rows
 }
 
-// deadCell shows the dead letters, plus the copies that are known to have no original.
-func deadCell(sub *ops.Subscription) string {
-	if sub.DeadUnpaired > 0 {
-		return fmt.Sprintf("%d+%d", sub.DeadLetters, sub.DeadUnpaired)
+func pausedMark(paused bool) string {
+	if paused {
+		return ", paused"
 	}
-	return fmt.Sprint(sub.DeadLetters)
+	return ""
 }
 
 // warnings says what would not survive the loss of an nsqd, or may have been lost.
 func warnings(r ops.Report) (lines []string) {
 	add := func(format string, args ...any) { lines = append(lines, fmt.Sprintf(format, args...)) }
+	for _, nsqd := range r.Unreachable {
+		add("nsqd %s does not answer, so what it holds is not counted.", nsqd)
+	}
 	for _, disk := range r.FailedDisks {
 		add("%s", cmp.Or(disk.Error, "nsqd "+disk.NSQD+" has failed a write to its disk since it started, and may have lost messages."))
 	}
@@ -133,11 +137,13 @@ func warnings(r ops.Report) (lines []string) {
 	return lines
 }
 
-func otherRows(r ops.Report) [][]any {
-	rows := [][]any{{"NSQ TOPIC", "NSQ CHANNEL", "CONTENT TYPE", "WAITING", "IN FLIGHT", "DEFERRED"}}
+func otherRows(r ops.Report, cells *backlogCells) [][]any {
+	rows := [][]any{{"NSQ TOPIC", "NSQ CHANNEL", "CONTENT TYPE", "WAITING", "OLDEST", "IN FLIGHT", "DEFERRED"}}
 	for _, o := range r.Other {
+		b := o.Events
 		rows = append(rows, []any{
-			o.Topic, cmp.Or(o.Channel, "(none yet)"), cmp.Or(o.ContentType, "(unknown)"), o.Backlog.Waiting, o.Backlog.InFlight, o.Backlog.Deferred,
+			o.Topic, cmp.Or(o.Channel, "(none yet)") + pausedMark(o.Paused), cmp.Or(o.ContentType, "(unknown)"),
+			cells.count(b.Waiting), cells.age(b), cells.count(b.InFlight), cells.count(b.Deferred),
 		})
 	}
 	return rows

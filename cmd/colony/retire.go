@@ -10,6 +10,8 @@ import (
 	"github.com/colonymq/colony/internal/ops"
 )
 
+const unitNote = "Counts are of NSQ messages. One holds 1 to 1,024 events; colony ls counts those."
+
 type retireCmd struct {
 	target
 	consent

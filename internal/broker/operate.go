@@ -27,10 +27,10 @@ func (n *Node) Tap(feed Feed) (*Tap, error) {
 		return nil, n.wrapError(err)
 	}
 	t := &Tap{Link: newLink(c, n, p.limits, &feed), served: make(chan struct{})}
-	n.cluster.running.Go(func() {
+	go func() { // Close waits for it
 		defer close(t.served)
 		_ = t.serve() // Err has the reason
-	})
+	}()
 	return t, nil
 }
 

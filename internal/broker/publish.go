@@ -28,6 +28,8 @@ const (
 type Message struct {
 	Body  []byte
 	Delay time.Duration
+	// Envelopes is how many the body has, if that is known. It is not sent.
+	Envelopes int
 }
 
 // A publisher pipelines publishes on one connection. nsqd answers them in order.

@@ -16,6 +16,8 @@ import (
 type TopicStats struct {
 	Name     string         `json:"topic_name"`
 	Depth    int            `json:"depth"`
+	Messages int            `json:"message_count"` // since the process started, as is Bytes
+	Bytes    int            `json:"message_bytes"`
 	Paused   bool           `json:"paused"`
 	Channels []ChannelStats `json:"channels"`
 }

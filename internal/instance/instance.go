@@ -13,6 +13,7 @@ import (
 
 	"github.com/google/uuid"
 
+	"github.com/colonymq/colony/internal/backlog"
 	"github.com/colonymq/colony/internal/broker"
 	"github.com/colonymq/colony/internal/names"
 	"github.com/colonymq/colony/internal/outbox"
@@ -65,6 +66,7 @@ type Instance struct {
 	config    broker.Config
 	receivers Receivers
 	inbox     *broker.Subscription
+	tally     *backlog.Reporter
 	closed    atomic.Bool
 }
 
@@ -75,7 +77,7 @@ func New(self names.Instance, config broker.Config, copies *outbox.Copies) (*Ins
 	if err != nil {
 		return nil, err
 	}
-	in := &Instance{Cluster: cluster, self: self, config: config}
+	in := &Instance{Cluster: cluster, self: self, config: config, tally: backlog.NewReporter(cluster, config)}
 	in.Roster = roster.New(roster.Config{
 		Cluster: cluster, Space: self.Space, Token: self.Token, Name: self.Name, ID: self.ID, OneCopy: copies == nil, Logger: config.Logger,
 		CacheUsed: func() {
@@ -97,7 +99,7 @@ func New(self names.Instance, config broker.Config, copies *outbox.Copies) (*Ins
 			}
 		},
 	})
-	in.Outbox = outbox.New(self, outbox.NSQ{Cluster: cluster, Roster: in.Roster, Copies: copies}, in.Window)
+	in.Outbox = outbox.New(self, outbox.NSQ{Cluster: cluster, Roster: in.Roster, Copies: copies, Tally: in.tally}, in.Window)
 	return in, nil
 }
 
@@ -110,6 +112,7 @@ func (in *Instance) Start(receivers Receivers) {
 		Ready: 2048, Essential: true, Receive: in.receive,
 	})
 	in.Cluster.Start()
+	in.tally.Start()
 }
 
 // Leave makes the other instances stop counting on this one. If it has ever
@@ -137,7 +140,9 @@ func (in *Instance) Close(ctx, late context.Context) error {
 	defer cancel()
 	in.Roster.Close(wait.On(ctx))
 	in.inbox.Close(wait.On(ctx))
+	in.tally.Close(ctx)
 	in.Cluster.Close()
+	in.tally.Close(context.Background())
 	in.Outbox.Close()
 	in.closed.Store(true)
 	return err

@@ -42,6 +42,8 @@ func (s *Survey) surveyNodes(ctx context.Context, nodes []*broker.Node, answered
 		}
 		if answered[n] {
 			s.usable++
+		} else {
+			s.unreachable = append(s.unreachable, n.String())
 		}
 	}
 }

@@ -5,10 +5,11 @@ import (
 	"maps"
 	"slices"
 
+	"github.com/colonymq/colony/internal/backlog"
 	"github.com/colonymq/colony/internal/names"
 )
 
-// A Report is a Survey arranged by service. No list in it is nil, except FailedDisks.
+// A Report is a Survey arranged by service. No list in it is nil, except those of nodes.
 type Report struct {
 	Services []*Service `json:"services"`
 	// Other holds the queues whose service or content type is unknown: backlogs
@@ -18,6 +19,8 @@ type Report struct {
 	// write. No standby copy is then written at all.
 	OneUsableNode bool         `json:"one_usable_nsqd,omitempty"`
 	FailedDisks   []FailedDisk `json:"failed_disks,omitempty"`
+	// Unreachable has the HTTP addresses of the known nsqd that did not answer.
+	Unreachable []string `json:"unreachable_nsqd,omitempty"`
 }
 
 // A Service has live instances, or queues that wait for it, or both.
@@ -39,9 +42,13 @@ type Subscription struct {
 	// now gets the content type only by multicast.
 	Leftover bool `json:"leftover,omitempty"`
 	// OtherClients is set if no replica is live, but NSQ clients read the channel.
-	OtherClients bool  `json:"other_nsq_clients"`
-	Backlog      Count `json:"backlog_nsq_messages"`
-	DeadLetters  int   `json:"dead_letter_nsq_messages"`
+	OtherClients bool `json:"other_nsq_clients"`
+	// Paused is set if one of the service's channels, or its topic, is paused on some node.
+	Paused      bool            `json:"paused,omitempty"`
+	Events      backlog.Backlog `json:"backlog"`
+	DeadEvents  backlog.Count   `json:"dead_letters"`
+	Backlog     Count           `json:"backlog_nsq_messages"`
+	DeadLetters int             `json:"dead_letter_nsq_messages"`
 	// DeadCopies counts the standby copies of dead letters. At least DeadUnpaired of
 	// them have no original, because it is lost, or has been read or removed.
 	DeadCopies   int `json:"dead_letter_copies,omitempty"`
@@ -53,10 +60,12 @@ type Subscription struct {
 
 // An Other is a queue that the report can show only by its NSQ names.
 type Other struct {
-	Topic       string `json:"nsq_topic"`
-	Channel     string `json:"nsq_channel,omitempty"`
-	ContentType string `json:"content_type,omitempty"`
-	Backlog     Count  `json:"backlog_nsq_messages"`
+	Topic       string          `json:"nsq_topic"`
+	Channel     string          `json:"nsq_channel,omitempty"`
+	ContentType string          `json:"content_type,omitempty"`
+	Paused      bool            `json:"paused,omitempty"`
+	Events      backlog.Backlog `json:"backlog"`
+	Backlog     Count           `json:"backlog_nsq_messages"`
 	// DeadCopies is as in Subscription.
 	DeadCopies int `json:"dead_letter_copies,omitempty"`
 }
@@ -83,13 +92,13 @@ func (s *Survey) Report() Report {
 		}
 	}
 
-	r := Report{Services: []*Service{}, Other: []Other{}, FailedDisks: s.failedDisks}
+	r := Report{Services: []*Service{}, Other: []Other{}, FailedDisks: s.failedDisks, Unreachable: s.unreachable}
 	r.OneUsableNode = s.usable == 1 && slices.ContainsFunc(s.Queues, func(q *Queue) bool { return q.copies != nil && q.Channel != "" })
 	for _, q := range s.Queues {
 		switch {
 		case q.Total() == 0 && (q.Channel == "" || q.Dead && q.Copies() == 0):
 		case q.Service == "" || q.ContentType == "":
-			other := Other{Topic: q.Topic, Channel: q.Channel, ContentType: q.ContentType, Backlog: q.Count}
+			other := Other{Topic: q.Topic, Channel: q.Channel, ContentType: q.ContentType, Paused: q.Paused, Events: q.Events, Backlog: q.Count}
 			if q.Dead {
 				other.DeadCopies = q.Copies()
 			}
@@ -97,11 +106,14 @@ func (s *Survey) Report() Report {
 		case q.Dead:
 			sub := service(q.Service).subscription(q.ContentType, false)
 			sub.DeadLetters += q.Total()
+			sub.DeadEvents = sub.DeadEvents.Plus(q.Events.Total())
 			sub.DeadCopies += q.Copies()
 			sub.DeadUnpaired += q.unpaired()
 		default:
 			sub := service(q.Service).subscription(q.ContentType, q.Leftover)
 			sub.Backlog.add(q.Count)
+			sub.Events.Add(q.Events)
+			sub.Paused = sub.Paused || q.Paused
 			sub.OtherClients = sub.OtherClients || sub.Replicas == 0 && q.Clients > 0 && names.IsDurable(q.Channel)
 			if q.Channel != "" && names.IsDurable(q.Channel) && names.IsDurable(q.Topic) && !q.Leftover && !sub.OtherClients {
 				sub.SingleCopy = sub.SingleCopy || r.OneUsableNode || s.nodes > 1 && q.copies == nil

@@ -8,6 +8,7 @@ import (
 	"maps"
 	"slices"
 
+	"github.com/colonymq/colony/internal/backlog"
 	"github.com/colonymq/colony/internal/broker"
 	"github.com/colonymq/colony/internal/names"
 	"github.com/colonymq/colony/internal/roster"
@@ -43,6 +44,10 @@ type Queue struct {
 	Leftover bool
 	Count
 	Clients int
+	// Paused is set if the channel or its topic is paused on some node.
+	Paused bool
+	// Events is zero until [Client.CountEvents].
+	Events backlog.Backlog
 
 	nodes    map[*broker.Node]int  // Count.Total for each node
 	answered map[*broker.Node]bool // the nodes that the survey has counted
@@ -61,6 +66,7 @@ type Survey struct {
 	// nodes counts the known nsqd, and usable those that answer and can write.
 	nodes, usable int
 	failedDisks   []FailedDisk
+	unreachable   []string
 }
 
 // A Filter selects the queues of one service, or of one service and content type.
@@ -157,7 +163,7 @@ func (c *Client) listQueues(ctx context.Context, nodes []*broker.Node, answered 
 		return queues[key]
 	}
 	isSurveyed := func(topic string) bool {
-		return !names.IsTransient(topic) && topic != broker.MarkerTopic && !names.IsPauses(topic)
+		return !names.IsTransient(topic) && topic != broker.MarkerTopic && topic != backlog.Topic && !names.IsPauses(topic)
 	}
 
 	registered, err := c.cluster.Registered(ctx, isSurveyed)
@@ -189,6 +195,7 @@ func (c *Client) listQueues(ctx context.Context, nodes []*broker.Node, answered 
 				q := queue(topic.Name, channel.Name)
 				q.add(count)
 				q.Clients += channel.Clients
+				q.Paused = q.Paused || channel.Paused || topic.Paused
 				q.nodes[n] = count.Total()
 			}
 		}

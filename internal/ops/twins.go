@@ -32,7 +32,7 @@ func (q *Queue) unpaired() int {
 func (q *Queue) holdOnlyCopies() {
 	if q.copies == nil {
 		twin := *q
-		q.copies, q.onlyTwin, q.Count, q.Clients, q.nodes = &twin, true, Count{}, 0, nil
+		q.copies, q.onlyTwin, q.Count, q.Clients, q.Paused, q.nodes = &twin, true, Count{}, 0, false, nil
 	}
 }
 

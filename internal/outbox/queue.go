@@ -214,7 +214,7 @@ func (q *queue) try(l wait.Limit, batches []*Batch) (accepted int, err error) {
 		if b.durable {
 			route = &q.durable
 		}
-		messages[i].Body = b.body
+		messages[i].Body, messages[i].Envelopes = b.body, int(b.numbers.End-b.numbers.First)
 		// Nothing is to wait on an ephemeral queue, so its receiver keeps it until it is due.
 		if b.due != 0 && !b.kept && q.route.Instance == 0 {
 			messages[i].Delay = time.Until(wire.Time(b.due))

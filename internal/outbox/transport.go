@@ -1,6 +1,7 @@
 package outbox
 
 import (
+	"github.com/colonymq/colony/internal/backlog"
 	"github.com/colonymq/colony/internal/broker"
 	"github.com/colonymq/colony/internal/names"
 	"github.com/colonymq/colony/internal/roster"
@@ -20,8 +21,9 @@ type Transport interface {
 // A Route is a destination in NSQ's terms.
 type Route struct {
 	Topic    string
-	Channels []string // the durable channels that the topic must have
-	Twin     *Twin    // nil if the messages need no standby copy
+	Channels []string       // the durable channels that the topic must have
+	Twin     *Twin          // nil if the messages need no standby copy
+	Meter    *backlog.Meter // nil if the topic keeps no backlog
 	roster.Audience
 }
 
@@ -53,6 +55,9 @@ func routeTo(space names.Space, d Dest) Route {
 	default:
 		r.Topic = space.Topic(d.ContentType)
 	}
+	if d.Instance == 0 && names.IsDurable(r.Topic) {
+		r.Meter = &backlog.Meter{Topic: r.Topic}
+	}
 	return r
 }
 
@@ -61,6 +66,7 @@ type NSQ struct {
 	*broker.Cluster
 	Roster *roster.Roster
 	Copies *Copies // nil if it writes none
+	Tally  *backlog.Reporter
 }
 
 // Publish implements [Transport].
@@ -84,7 +90,11 @@ func (t NSQ) publishOn(l wait.Limit, node *broker.Node, r *Route, messages []bro
 			messages[i].Body = wire.Downgrade(messages[i].Body)
 		}
 	}
-	if accepted, err = node.Publish(l, r.Topic, messages...); err != nil {
+	accepted, err = node.Publish(l, r.Topic, messages...)
+	if r.Meter != nil {
+		t.Tally.Add(r.Meter, node, messages[:accepted])
+	}
+	if err != nil {
 		return accepted, Unconfirmed{err}
 	}
 	return accepted, nil

@@ -15,6 +15,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/colonymq/colony/internal/backlog"
 	"github.com/colonymq/colony/internal/broker"
 	"github.com/colonymq/colony/internal/testbed"
 )
@@ -140,7 +141,7 @@ func (w *world) topics(t require.TestingT) (lines []string) {
 	}
 	for server, topics := range servers {
 		for topic, channels := range topics {
-			if topic == broker.MarkerTopic { // it lasts as long as its nsqd runs
+			if topic == broker.MarkerTopic || topic == backlog.Topic { // they last as long as their nsqd runs
 				continue
 			}
 			line := fmt.Sprint(server, " ", topic, ": ", strings.Join(channels, " "))
@@ -156,7 +157,9 @@ func (w *world) drained(t require.TestingT) {
 	for _, addr := range w.cluster.NSQD() {
 		for _, topic := range testbed.Stats(t, addr) {
 			for _, c := range topic.Channels {
-				assert.Zero(t, topic.Depth+c.Depth+c.InFlight+c.Deferred, "nsqd %s, topic %s: %+v", addr, topic.Name, c)
+				if topic.Name != backlog.Topic {
+					assert.Zero(t, topic.Depth+c.Depth+c.InFlight+c.Deferred, "nsqd %s, topic %s: %+v", addr, topic.Name, c)
+				}
 			}
 		}
 	}

@@ -10,6 +10,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/colonymq/colony"
+	"github.com/colonymq/colony/internal/backlog"
 	"github.com/colonymq/colony/internal/testbed"
 )
 
@@ -52,6 +53,7 @@ func TestWhatDeadInstancesLeaveIsRemovedAndNothingElse(t *testing.T) {
 		testbed.CreateChannel(t, w.Node(0).HTTP, "inbox.transient", "foreign.transient")
 		// This replica stays, and with it the topics of its service.
 		w.open("app").handle("job", nil, colony.Broadcast())
+		testbed.CreateChannel(t, w.Node(0).HTTP, backlog.Topic, "tally") // which may appear at any time
 		before := lasting(testbed.Stats(t, w.Node(0).HTTP))
 
 		for i := range pairs {
