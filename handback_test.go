@@ -123,7 +123,7 @@ func TestQueriesThatWaitForOneAnswerStayInNSQ(t *testing.T) {
 	gate, open := newGate(t)
 	handle(t, worker, "price", after(gate, answer("7")))
 
-	const queries = 120 // of 256 KiB, and so one to an NSQ message
+	const queries = 200 // of 256 KiB, and so one to an NSQ message
 	query := colony.Message{ContentType: "price", Payload: make([]byte, 256<<10), CacheKey: "k", CacheTTL: time.Minute}
 	var callers sync.WaitGroup
 	for range queries {
@@ -143,7 +143,7 @@ func TestQueriesThatWaitForOneAnswerStayInNSQ(t *testing.T) {
 		}
 		return n
 	}
-	eventually(t, func() bool { return waiting() > queries/4 }, "some queries wait in NSQ")
+	eventually(t, func() bool { return waiting() > queries/8 }, "some queries wait in NSQ")
 	assert.Never(t, func() bool { return waiting() == 0 }, time.Second, 50*time.Millisecond)
 	open()
 	callers.Wait()

@@ -21,7 +21,9 @@ const (
 // open starts a colony service on default settings, unless the row varies them.
 func (t *trial) open(name string) *colony.Service {
 	t.needNSQ()
-	s, err := colony.Open(t.ctx, colony.Config{Name: name, Lookupd: []string{t.Lookupd.HTTP}, TLS: t.clientTLS(), Copies: t.copies})
+	s, err := colony.Open(t.ctx, colony.Config{
+		Name: name, Lookupd: []string{t.Lookupd.HTTP}, TLS: t.clientTLS(), Copies: t.copies, Observer: t.observer(),
+	})
 	t.check(err)
 	t.cleanup(func() {
 		ctx, cancel := context.WithTimeout(context.Background(), waitLimit)

@@ -30,19 +30,20 @@ type work struct {
 
 // A variation is a departure from the plain path.
 type variation struct {
-	nodes    int           // nsqd in the cluster, or NATS servers that each hold a replica of the stream
-	copies   int           // Config.Copies
-	clients  int           // instances that share the callers
-	servers  int           // replicas that answer calls
-	handling time.Duration // how long a call's handler takes
-	types    int           // content types; events use them in turn, and calls in no order
-	inTurn   bool          // calls use the content types in turn too
-	tls      bool          // between the services and nsqd
-	direct   bool          // addressed to one instance
-	headers  bool
-	json     bool
-	retries  bool // one event in a hundred fails once
-	apart    bool // the responder has its own process
+	nodes     int           // nsqd in the cluster, or NATS servers that each hold a replica of the stream
+	copies    int           // Config.Copies
+	clients   int           // instances that share the callers
+	servers   int           // replicas that answer calls
+	handling  time.Duration // how long a call's handler takes
+	types     int           // content types; events use them in turn, and calls in no order
+	inTurn    bool          // calls use the content types in turn too
+	tls       bool          // between the services and nsqd
+	direct    bool          // addressed to one instance
+	headers   bool
+	json      bool
+	telemetry bool
+	retries   bool // one event in a hundred fails once
+	apart     bool // the responder has its own process
 }
 
 const KiB, MiB = 1 << 10, 1 << 20

@@ -27,6 +27,14 @@ var wide = []row{
 	variedEvents("wide/100-types-events", "100 content types", variation{types: 100}),
 	versusMicro("wide/many-in-turn", "Call, 8 to 8 instances, 20 types in turn, 256 callers",
 		work{callers: 256, variation: variation{clients: 8, servers: 8, types: 20, inTurn: true}}),
+	versusMicro("wide/many-uneven", "Call, 3 to 5 instances, 50 types, 100 callers",
+		work{callers: 100, variation: variation{clients: 3, servers: 5, types: 50}}),
+	versusMicro("wide/many-1KiB", "Call, 8 to 8 instances, 20 types, 1 KiB, 256 callers", work{callers: 256, size: KiB, variation: manyInstances}),
+	{name: "wide/many-3-nsqd", title: "Call, 8 to 8 instances, 20 types, three nsqd, 256 callers",
+		work:   work{callers: 256, variation: variation{clients: 8, servers: 8, types: 20, nodes: 3}},
+		colony: colonyCall, peer: onOneNode(colonyCall), against: "the same on one nsqd"},
+	variedCall("wide/telemetry-call", "with telemetry", variation{telemetry: true}),
+	variedEvents("wide/telemetry-events", "with telemetry", variation{telemetry: true}),
 	versusMicro("wide/1KiB-call", "Call, 1 KiB, 256 callers", work{callers: 256, size: KiB}),
 	versusJetStream("wide/1KiB-events", "Events, 1 KiB", work{size: KiB}),
 	versusMicro("wide/512KiB-call", "Call, 512 KiB, 16 callers", work{callers: 16, size: 512 * KiB}),
@@ -71,6 +79,13 @@ func versusMicro(name, title string, w work) row {
 
 func versusJetStream(name, title string, w work) row {
 	return row{name: name, title: title, work: w, colony: colonyPublish, peer: jetStreamFast, against: jetStreamName}
+}
+
+func onOneNode(s side) side {
+	return func(t *trial) result {
+		t.nodes = 1
+		return s(t)
+	}
 }
 
 // plain is s without the row's variation.
