@@ -17,8 +17,7 @@ const (
 
 // serviceAttributes are on every span and metric.
 func serviceAttributes(service, contentType string) []attribute.KeyValue {
-	attrs := make([]attribute.KeyValue, 0, 7) // room for those of an operation that fails
-	attrs = append(attrs, systemKey.String("nsq"), serviceKey.String(text(service)))
+	attrs := []attribute.KeyValue{systemKey.String("nsq"), serviceKey.String(text(service))}
 	if contentType != "" {
 		attrs = append(attrs, destinationKey.String(text(contentType)))
 	}
@@ -26,9 +25,9 @@ func serviceAttributes(service, contentType string) []attribute.KeyValue {
 }
 
 // operationAttributes have few enough values for a metric.
-func operationAttributes(a colony.Activity) []attribute.KeyValue {
-	attrs := append(serviceAttributes(a.Service, a.Message.ContentType), operationNameKey.String(string(a.Operation)))
-	switch group := consumerGroupKey.String(text(a.Service)); a.Operation {
+func operationAttributes(k seriesKey) []attribute.KeyValue {
+	attrs := append(serviceAttributes(k.service, k.contentType), operationNameKey.String(string(k.operation)))
+	switch group := consumerGroupKey.String(text(k.service)); k.operation {
 	case colony.Handling:
 		return append(attrs, operationTypeKey.String("process"), group)
 	case colony.Consuming:

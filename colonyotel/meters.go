@@ -6,7 +6,6 @@ import (
 	"time"
 
 	"go.opentelemetry.io/otel"
-	"go.opentelemetry.io/otel/attribute"
 	"go.opentelemetry.io/otel/metric"
 	"go.opentelemetry.io/otel/metric/noop"
 
@@ -61,21 +60,20 @@ func usable[T comparable](instrument T, err error, fallback T) T {
 	return cmp.Or(instrument, fallback)
 }
 
-func (m *meters) record(ctx context.Context, op colony.Operation, took time.Duration, attrs attribute.Set, err error) {
-	set := metric.WithAttributeSet(attrs)
+func (m *meters) record(ctx context.Context, op colony.Operation, took time.Duration, attrs measurement, err error) {
 	switch op {
 	case colony.Handling:
-		m.consumed.Add(ctx, 1, set)
-		m.processing.Record(ctx, took.Seconds(), set)
+		m.consumed.Add(ctx, 1, attrs.add...)
+		m.processing.Record(ctx, took.Seconds(), attrs.record...)
 	case colony.Consuming:
 		if err == nil { // otherwise the handler never took it
-			m.consumed.Add(ctx, 1, set)
+			m.consumed.Add(ctx, 1, attrs.add...)
 		}
-		m.operations.Record(ctx, took.Seconds(), set)
+		m.operations.Record(ctx, took.Seconds(), attrs.record...)
 	default:
 		if _, unsent := err.(outbox.Unsent); !unsent { //nolint:errorlint // only the outermost error speaks of this message
-			m.sent.Add(ctx, 1, set)
+			m.sent.Add(ctx, 1, attrs.add...)
 		}
-		m.operations.Record(ctx, took.Seconds(), set)
+		m.operations.Record(ctx, took.Seconds(), attrs.record...)
 	}
 }

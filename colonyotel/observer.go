@@ -17,7 +17,6 @@ import (
 	"time"
 
 	"go.opentelemetry.io/otel"
-	"go.opentelemetry.io/otel/attribute"
 	"go.opentelemetry.io/otel/codes"
 	"go.opentelemetry.io/otel/metric"
 	"go.opentelemetry.io/otel/propagation"
@@ -55,9 +54,10 @@ func WithPropagator(p propagation.TextMapPropagator) Option {
 type Observer struct {
 	tracer trace.Tracer
 	meters meters
+	series seriesCache
 	// remote is the form of a context between services. local adds W3C's to it,
 	// which lets Context and Attach work without knowing the Observer.
-	remote, local propagation.TextMapPropagator
+	remote, local format
 }
 
 var _ colony.Observer = (*Observer)(nil)
@@ -83,7 +83,7 @@ func New(opts ...Option) *Observer {
 		remote: w3c, local: w3c,
 	}
 	if c.propagator != nil {
-		o.remote, o.local = c.propagator, propagation.NewCompositeTextMapPropagator(c.propagator, w3c)
+		o.remote, o.local = newFormat(c.propagator), newFormat(c.propagator, w3c)
 	}
 	return o
 }
@@ -91,33 +91,33 @@ func New(opts ...Option) *Observer {
 // Begin starts the span of an operation. Services call it; programs need not.
 func (o *Observer) Begin(ctx context.Context, a colony.Activity) (context.Context, map[string]string, func(error)) {
 	header, form := a.Message.Header, o.remote
-	var links []trace.Link
+	s := o.series.get(seriesKey{a.Service, a.Message.ContentType, a.Operation})
+	options := s.start
 	switch {
 	case receives(a.Operation):
 		ctx, form = extract(ctx, o.remote, header), o.local
 		if sender := trace.SpanContextFromContext(ctx); sender.IsValid() {
-			links = []trace.Link{{SpanContext: sender}}
+			options = append(options, trace.WithLinks(trace.Link{SpanContext: sender}))
 		}
 	case !trace.SpanContextFromContext(ctx).IsValid():
 		ctx = extract(ctx, o.local, header) // it is being forwarded, or has been through Attach
 	}
 
-	attrs := operationAttributes(a)
-	ctx, span := o.tracer.Start(ctx, string(a.Operation)+" "+text(a.Message.ContentType),
-		trace.WithSpanKind(spanKind(a.Operation)), trace.WithLinks(links...), trace.WithAttributes(attrs...))
+	ctx, span := o.tracer.Start(ctx, s.spanName, options...)
 	if span.IsRecording() {
 		span.SetAttributes(messageAttributes(a)...)
 	}
 
-	start := time.Now()
+	op, start := a.Operation, time.Now()
 	return ctx, inject(ctx, form, header), func(err error) {
+		attrs := s.measurement
 		if err != nil {
 			class := errorTypeKey.String(errorType(err))
-			attrs = append(attrs, class)
+			attrs = measure(append(s.attrs, class)...)
 			span.SetAttributes(class)
 			span.SetStatus(codes.Error, text(fmt.Sprint(err))) // fmt survives an Error method that panics
 		}
-		o.meters.record(ctx, a.Operation, time.Since(start), attribute.NewSet(attrs...), err)
+		o.meters.record(ctx, op, time.Since(start), attrs, err)
 		span.End()
 	}
 }
