@@ -17,21 +17,9 @@ type rest struct {
 // rebalance runs once per tick while envelopes wait or a message is isolated.
 // It lowers the RDY counts, and hands back what has waited too long.
 func (q *queue) rebalance() {
-	q.mu.Lock()
-	stuck := q.started == 0
-	q.unlock()
-	nested := stuck && q.nested()
-	if nested {
-		q.stuck()
-	}
-
 	now, alone := time.Now(), q.alone()
 	q.mu.Lock()
-	stuck = q.started == 0
-	if q.paused && nested { // the calls that no other replica has taken must come back, to fail
-		q.paused = false
-		q.setReady(1)
-	}
+	stuck := q.started == 0
 	q.pace, q.started = max(q.started, q.pace/2), 0
 	for _, l := range q.lanes {
 		if len(l.bundles) > 0 && now.Sub(l.bundles[0].arrived) > tick {
@@ -57,14 +45,13 @@ func (q *queue) rebalance() {
 		q.paused = true // or else the hand-backs would come straight back here
 		q.setReady(0)
 	}
-	q.lookAhead(nested)
 	q.unlock()
 
 	q.giveUp(overdue, soon)
 
 	q.mu.Lock()
 	defer q.unlock()
-	if !q.stopped.Load() && (q.waiting > 0 || q.nested() || slices.ContainsFunc(q.lanes, func(l *lane) bool { return l.isolated })) {
+	if !q.stopped.Load() && (q.waiting > 0 || slices.ContainsFunc(q.lanes, func(l *lane) bool { return l.isolated })) {
 		q.ticker.Reset(tick)
 	} else {
 		q.ticker = nil

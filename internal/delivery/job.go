@@ -28,9 +28,6 @@ type Delivery struct {
 	// was given up. Reason is empty for any other message.
 	Reason   string
 	Failures int
-	// Cycle, if not empty, names the handlers that wait for each other and for this
-	// request. It has no worker, and must fail at once.
-	Cycle string
 
 	slot *slot // of its worker
 }

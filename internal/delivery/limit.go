@@ -37,7 +37,7 @@ func shortOf(maxHold time.Duration) time.Duration { return maxHold - min(maxHold
 // with Options.Timeout, since a deadline takes the place of Config.Timeout in nested calls.
 func (sub *Subscription) context(d *Delivery) (context.Context, context.CancelFunc) {
 	if limit := sub.options.Timeout; limit > 0 {
-		return context.WithTimeoutCause(sub.ctx, limit, timeLimit(limit))
+		return context.WithTimeoutCause(d.slot.base, limit, timeLimit(limit))
 	}
 	return d.slot.ctx, func() {}
 }
@@ -58,8 +58,9 @@ func resultOf(ctx context.Context, err error) error {
 }
 
 // A slot is the place of one worker, and outlives it. The queue's lock guards it, except
-// that its worker may read ctx.
+// that its worker may read its contexts.
 type slot struct {
+	base   context.Context // that of the queue, with the slot
 	ctx    context.Context // it is replaced only after a run has exceeded its limit
 	cancel context.CancelCauseFunc
 	task   task
@@ -90,7 +91,8 @@ func (q *queue) occupy() (s *slot) {
 		s, q.free = q.free[last], q.free[:last]
 	} else {
 		s = new(slot)
-		s.ctx, s.cancel = context.WithCancelCause(q.ctx)
+		s.base = context.WithValue(q.ctx, slotKey{}, s)
+		s.ctx, s.cancel = context.WithCancelCause(s.base)
 		q.all = append(q.all, s)
 	}
 	if q.watcher == nil && q.watch != nil {
@@ -103,7 +105,7 @@ func (q *queue) occupy() (s *slot) {
 // endRun says that a slot's handler has returned.
 func (q *queue) endRun(s *slot) {
 	if s.phase == overdue {
-		s.ctx, s.cancel = context.WithCancelCause(q.ctx)
+		s.ctx, s.cancel = context.WithCancelCause(s.base)
 	}
 	s.phase = resting
 }

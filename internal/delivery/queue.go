@@ -13,15 +13,13 @@ import (
 )
 
 // queueConfig connects a queue to its subscription. The queue calls these
-// functions without its lock, except for nested.
+// functions without its lock.
 type queueConfig struct {
 	ctx      context.Context // of the handlers
 	workers  int
 	cork     *outbox.Cork
 	work     func(task, *Delivery)
 	handBack func(jobs []*Job, size int)
-	nested   func() bool // all workers are waiting for calls; it only reads a counter
-	stuck    func()      // see breakCycles
 	sweep    func(tracked []*bundle)
 	watch    func(*queue) // limits the time of the runs; nil for no limit
 	shared   bool         // the messages are the service's, not this instance's alone
@@ -56,11 +54,10 @@ type queue struct {
 	draining bool
 	halted   bool // an operator has paused the subscription
 
-	ticker      *time.Timer // nil unless it is running
-	started     int         // envelopes that workers have taken since the last tick
-	pace        int         // envelopes per tick, lately
-	nestedTicks int         // in a row, at which all workers have been waiting for calls
-	paused      bool        // RDY is 0 until a worker comes back
+	ticker  *time.Timer // nil unless it is running
+	started int         // envelopes that workers have taken since the last tick
+	pace    int         // envelopes per tick, lately
+	paused  bool        // RDY is 0 until a worker comes back
 	workerPool
 	parking
 	slots

@@ -24,8 +24,6 @@ func fill(n, workers int, work func(*Job)) (q *queue, handedBack *atomic.Int64) 
 		cork:    new(outbox.Cork),
 		workers: workers,
 		work:    func(t task, _ *Delivery) { work(t.job) },
-		stuck:   func() {},
-		nested:  func() bool { return false },
 		alone:   func() bool { return true },
 		handBack: func(jobs []*Job, _ int) {
 			handedBack.Add(int64(len(jobs)))

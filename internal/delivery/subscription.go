@@ -64,7 +64,6 @@ type Subscription struct {
 	batcher    *batcher       // nil unless the handler takes batches
 	credit     *window.Credit // of the content type's backlog
 	passing    sync.WaitGroup // counts the goroutines that bring bundles from there
-	calling    atomic.Int32   // its workers that wait for a call
 	sawLater   atomic.Bool    // a bundle of a later format has been logged
 	sawPlain   atomic.Bool    // a multicast message without numbers has come
 
@@ -92,9 +91,8 @@ func newSubscription(e *Engine, contentType string, o Options, h Handler) *Subsc
 	sub.drainCtx, sub.endDrain = context.WithCancel(context.Background())
 	config := queueConfig{
 		ctx: sub.ctx, watch: sub.watch, cork: e.Cork,
-		workers: o.Concurrency, work: sub.work, handBack: sub.handBack, sweep: sub.sweep, stuck: sub.breakCycles, shared: !o.Broadcast,
-		nested: func() bool { return int(sub.calling.Load()) >= sub.queue.workers },
-		alone:  func() bool { return e.Roster.View().Replicas(e.Self.Name, contentType) <= 1 },
+		workers: o.Concurrency, work: sub.work, handBack: sub.handBack, sweep: sub.sweep, shared: !o.Broadcast,
+		alone: func() bool { return e.Roster.View().Replicas(e.Self.Name, contentType) <= 1 },
 	}
 	if h.Reader != nil {
 		config.workers, config.watch = 1, nil
@@ -102,7 +100,7 @@ func newSubscription(e *Engine, contentType string, o Options, h Handler) *Subsc
 	if h.Batching != nil {
 		sub.batcher = newBatcher(sub, *h.Batching)
 		sub.handler.Event = sub.batcher.add
-		config.workers, config.watch, config.nested = 1, nil, func() bool { return false }
+		config.workers, config.watch = 1, nil
 		config.handBack = func(jobs []*Job, size int) { sub.handBack(jobs, max(size, h.Batching.Size)) }
 	}
 	sub.queue = newQueue(config)

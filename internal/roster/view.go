@@ -41,6 +41,9 @@ func (m *Member) Dormant(contentType string) bool {
 	return time.Since(m.dormant[contentType]) < DormantTTL
 }
 
+// HasConsumed reports whether the member has, or has ever had, a handler for a content type.
+func (m *Member) HasConsumed(contentType string) bool { return m.everConsumed[contentType] }
+
 // Outdated reports whether the member reads only version 1 of the wire format.
 func (m *Member) Outdated() bool { return m.Format < 2 }
 

@@ -5,6 +5,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/colonymq/colony/internal/roster"
 	"github.com/colonymq/colony/internal/wire"
 )
 
@@ -80,9 +81,13 @@ func (cs *cancellations) watch(id requestID, c *requestContext) {
 // Cancel tells the responders that have not finished that nobody waits for them any
 // more. Close the stream afterwards.
 func (st *Stream) Cancel() {
-	var tokens []uint64
 	view := st.endpoint.Roster.View()
 	st.mu.Lock()
+	st.cancelAndUnlock(view)
+}
+
+func (st *Stream) cancelAndUnlock(view *roster.View) {
+	var tokens []uint64
 	ask := st.id
 	expired := (!st.done || st.err != nil) && time.Now().After(st.deadline) // the responders know that
 	for _, p := range st.peers {

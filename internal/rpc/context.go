@@ -49,7 +49,10 @@ func (c *requestContext) Value(key any) any {
 		if c.finished {
 			return nil // the handler waits for nothing any more
 		}
-		return c.in.job.Caller(c.in.path, &c.in.calls)
+		return c.in.job.Caller(c.in.path)
+	}
+	if key == (incomingKey{}) {
+		return c.in
 	}
 	if c.real != nil {
 		return c.real.Value(key) // lets package context attach children without a goroutine

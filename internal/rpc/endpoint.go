@@ -73,6 +73,9 @@ type Endpoint struct {
 	cancelled cancellations
 	runs      atomic.Uint64 // the last run that got a number
 
+	nesting wait.Wakeup                     // sent with each nested call
+	engine  atomic.Pointer[delivery.Engine] // nil until the first request or nested call
+
 	closed   context.Context // ends when Close has waited long enough for the readers
 	abandon  context.CancelFunc
 	running  context.Context // ends when Close begins
@@ -82,11 +85,12 @@ type Endpoint struct {
 
 // New returns an Endpoint. Close it when the instance stops.
 func New(config Config) *Endpoint {
-	ep := &Endpoint{Config: config, readers: wait.NewPool(), streams: streams{opened: wait.NewWakeup()}}
+	ep := &Endpoint{Config: config, readers: wait.NewPool(), streams: streams{opened: wait.NewWakeup()}, nesting: wait.NewWakeup()}
 	ep.streams.slots.Store(new([]*Stream))
 	ep.closed, ep.abandon = context.WithCancel(context.Background())
 	ep.running, ep.stop = context.WithCancel(context.Background())
 	ep.sweeping.Go(func() { ep.sweep(ep.running) })
+	ep.sweeping.Go(func() { ep.detect(ep.running) })
 	return ep
 }
 
@@ -108,6 +112,8 @@ func (ep *Endpoint) Receive(via *broker.Node, b wire.Bundle) error {
 			}
 		case wire.Cancel:
 			ep.cancelled.add(requestID{b.Token, e.Answer})
+		case wire.Inquire:
+			ep.answerInquiry(from, e.Answer)
 		case wire.More, wire.Last, wire.Done, wire.Failed, wire.Lost:
 			ep.deliver(from, &e)
 		case wire.Offer, wire.Piece, wire.Withdraw:

@@ -54,7 +54,7 @@ func (ep *Endpoint) fetch(in *incoming, key wire.Key, ttl time.Duration, start s
 		ep.LookedUp(key.Space, false)
 		first := make(chan result, 1)
 		in.job.Resume(func(d *delivery.Delivery) {
-			in.first, in.ctx.shared = first, true
+			in.first, in.ctx.shared, in.query = first, true, queryHash(key.Space, key.Name)
 			if in.expires != 0 { // callers with more time may be waiting
 				in.ctx.deadline = max(in.expires, wire.Nanos(time.Now().Add(ep.Timeout.Duration)))
 			}

@@ -4,16 +4,12 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"sync/atomic"
 	"time"
 
 	"github.com/colonymq/colony/internal/delivery"
 	"github.com/colonymq/colony/internal/outbox"
 	"github.com/colonymq/colony/internal/wire"
 )
-
-// CodeCycle is the code of the failure that ends a cycle of nested calls.
-const CodeCycle = "cycle"
 
 // An incoming request is one that this instance is answering.
 type incoming struct {
@@ -23,7 +19,7 @@ type incoming struct {
 	expires int64 // the caller's deadline in Unix nanoseconds, or 0
 	started int64 // when its handler did
 	path    []string
-	calls   atomic.Int32 // for which its handler waits
+	query   uint64 // the queryHash of what its handler computes for the cache, or 0
 }
 
 func (in *incoming) id() requestID { return requestID{in.to.Token, in.ask} }
@@ -80,12 +76,9 @@ func (ep *Endpoint) work(endless bool, start starter) delivery.Work {
 		if d.Attempt > 1 {
 			in.attempt = d.Attempt
 		}
-		switch {
-		case d.Cycle != "":
-			in.respond(&wire.Envelope{Step: wire.Failed, Code: CodeCycle, Text: "every worker is waiting for a nested call, in the cycle " + d.Cycle})
-		case d.CacheKey != "":
+		if ep.meet(d.Job); d.CacheKey != "" {
 			ep.query(d, in, ifWanted)
-		default:
+		} else {
 			ifWanted(d, in)
 		}
 	}

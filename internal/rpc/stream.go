@@ -40,8 +40,8 @@ type Stream struct {
 	collector
 	sent    sent
 	pick    pick
-	caller  *delivery.Caller // the handler that waits for the call, or nil
-	forward func()           // set by Read, and called in place of a wakeup
+	nested  *nestedCall // nil unless a worker waits for the call
+	forward func()      // set by Read, and called in place of a wakeup
 }
 
 // A readerState says where the goroutine is that calls Next.
@@ -72,9 +72,8 @@ func (ep *Endpoint) Call(ctx context.Context, l wait.Limit, req *Request) (*Stre
 		}
 	}
 	st, _, err := ep.send(l, req, l.Deadline)
-	if nested && err == nil {
-		caller.Wait(1)
-		st.caller = new(caller)
+	if nested && err == nil && caller.Job != nil {
+		st.nest(ctx, caller.Job, req.Now)
 	}
 	return st, err
 }
@@ -322,11 +321,9 @@ func (st *Stream) First(ctx context.Context, best *Response) error {
 func (st *Stream) Close() {
 	st.mu.Lock()
 	st.discard()
-	p, caller := st.pick, st.caller
-	st.open, st.forward, st.sent, st.pick, st.caller = false, nil, sent{}, pick{}, nil
+	p := st.pick
+	st.open, st.forward, st.sent, st.pick, st.nested = false, nil, sent{}, pick{}, nil
 	st.unlock()
-	if p.done(); caller != nil {
-		caller.Wait(-1)
-	}
+	p.done()
 	st.endpoint.streams.release(st)
 }

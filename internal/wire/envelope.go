@@ -61,6 +61,8 @@ const (
 	Withdraw Step = 14 // the responder has given up Transfer
 	Confirm  Step = 15 // the caller has Seq bytes of the transfer that Answer names, and room for the rest
 	Decline  Step = 16 // the caller does not want that transfer
+
+	Inquire Step = 17 // the sender asks what the receiver's workers wait for, under the correlation ID in Answer
 )
 
 // The flags that every event or call needs come first, so that they fit in
