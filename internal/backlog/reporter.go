@@ -5,6 +5,7 @@ import (
 	"errors"
 	"log/slog"
 	"math/rand/v2"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -15,8 +16,8 @@ import (
 )
 
 const (
-	// tick is the length of a new span.
-	tick = 100 * time.Millisecond
+	// A new span lasts a tick. Up to maxCuts in a tick end sooner, where bundles change in size.
+	tick, maxCuts = 100 * time.Millisecond, 16
 	// A Reporter sends up to burst reports a tick apart, and then one for each interval.
 	burst, interval = 5, time.Second
 	// After one report in checkEvery, a Reporter summarizes a tally of over maxEntries.
@@ -40,6 +41,17 @@ type Meter struct {
 type gauge struct {
 	place
 	counts, bytes atomic.Int64
+	cuts          atomic.Int32
+}
+
+func split(counts int64) (messages, events int) {
+	return int(counts >> messagesBit), int(counts & (1<<messagesBit - 1))
+}
+
+// differs reports whether a bundle has a very different size from those counted so far.
+func (g *gauge) differs(size int) bool {
+	messages, events := split(g.counts.Load())
+	return size*messages > 4*events || 4*size*messages < events
 }
 
 type place struct {
@@ -95,7 +107,7 @@ func (r *Reporter) Close(ctx context.Context) {
 }
 
 // Add counts messages that a node has accepted. Unless they are delayed, it takes a lock
-// and reads the clock only once in a tick.
+// and reads the clock only a few times in a tick.
 func (r *Reporter) Add(m *Meter, n *broker.Node, messages []broker.Message) {
 	g := m.latest.Load()
 	if g == nil || g.node != n {
@@ -108,8 +120,14 @@ func (r *Reporter) Add(m *Meter, n *broker.Node, messages []broker.Message) {
 			r.addDelayed(g.place, message, events)
 			continue
 		}
+		if g.differs(events) && g.cuts.Load() < maxCuts {
+			g.cuts.Add(1)
+			r.mu.Lock()
+			r.read(g)
+			r.mu.Unlock()
+		}
 		g.bytes.Add(int64(len(message.Body)))
-		if counts := int64(1<<messagesBit + events); g.counts.Add(counts) == counts {
+		if counts := 1<<messagesBit + int64(events); g.counts.Add(counts) == counts {
 			r.mu.Lock()
 			r.started[g] = time.Now()
 			r.mu.Unlock()
@@ -140,18 +158,25 @@ func (r *Reporter) addDelayed(p place, m broker.Message, events int) {
 	r.active.Send()
 }
 
-// readGauges turns the counts into spans.
+// readGauges ends a tick.
 func (r *Reporter) readGauges() {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	now := time.Now().UnixMilli()
-	for g, from := range r.started {
-		counts := int(g.counts.Swap(0))
-		r.unsent[g.place] = append(r.unsent[g.place], span{
-			From: min(from.UnixMilli(), now), To: now, Messages: counts >> messagesBit, Events: counts & (1<<messagesBit - 1), Bytes: int(g.bytes.Swap(0)),
-		})
+	for g := range r.started {
+		g.cuts.Store(0)
+		r.read(g)
 	}
-	clear(r.started)
+}
+
+// read turns a gauge's counts into a span. The caller holds mu.
+func (r *Reporter) read(g *gauge) {
+	if from, ok := r.started[g]; ok {
+		s := span{To: time.Now().UnixMilli(), Bytes: int(g.bytes.Swap(0))}
+		s.From = min(from.UnixMilli(), s.To)
+		s.Messages, s.Events = split(g.counts.Swap(0))
+		r.unsent[g.place] = append(r.unsent[g.place], s)
+		delete(r.started, g)
+	}
 }
 
 func (r *Reporter) run(ctx context.Context) {
@@ -180,6 +205,7 @@ func (r *Reporter) report() {
 		if books[p.node].Topics == nil {
 			books[p.node] = book{Topics: map[string]account{}}
 		}
+		slices.Reverse(all) // for those of the same millisecond
 		all.sort()
 		books[p.node].Topics[p.topic] = account{Spans: all.thin(maxSpans, now)}
 	}

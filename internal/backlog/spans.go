@@ -25,7 +25,7 @@ type span struct {
 }
 
 func (s span) isValid() bool {
-	return 0 <= s.From && s.From <= s.To && 0 < s.Messages && s.Messages <= s.Events && s.Events < 1<<50 && s.Bytes >= 0
+	return 0 <= s.From && s.From <= s.To && 0 < s.Messages && s.Messages <= s.Events && s.Events < math.MaxInt>>8 && s.Bytes >= 0
 }
 
 func (s span) plus(other span) span {

@@ -1,0 +1,33 @@
+package backlog
+
+import (
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+
+	"github.com/colonymq/colony/internal/broker"
+)
+
+func TestBundlesOfDifferentSizesGetSpansOfTheirOwnUpToALimit(t *testing.T) {
+	r, m := NewReporter(nil, broker.Config{}), &Meter{Topic: "t"}
+	add := func(sizes ...int) {
+		for _, size := range sizes {
+			r.Add(m, nil, []broker.Message{{Envelopes: size}})
+		}
+	}
+	add(1, 1, 999, 1000, 700, 2)
+	var got [][2]int
+	r.readGauges()
+	for _, s := range r.unsent[place{nil, "t"}] {
+		got = append(got, [2]int{s.Messages, s.Events})
+	}
+	assert.Equal(t, [][2]int{{2, 2}, {3, 2699}, {1, 2}}, got)
+
+	for range 1000 {
+		add(1, 1000)
+	}
+	r.readGauges()
+	all := r.unsent[place{nil, "t"}][len(got):]
+	assert.Len(t, all, maxCuts+1)
+	assert.Equal(t, 1001000, all.latest(2000).Events)
+}
