@@ -43,9 +43,9 @@ func (c *choice) notFound() error {
 	case len(ids) == 0:
 		return nil
 	case c.Reason != "":
-		return fmt.Errorf("found no dead letter with that reason for --id %q", slices.Sorted(maps.Keys(ids)))
+		return fmt.Errorf("found no dead letter with that reason for --id %s", quoted(slices.Sorted(maps.Keys(ids))))
 	}
-	return fmt.Errorf("found no dead letter for --id %q", slices.Sorted(maps.Keys(ids)))
+	return fmt.Errorf("found no dead letter for --id %s", quoted(slices.Sorted(maps.Keys(ids))))
 }
 
 // progress returns a function that shows how many letters of a queue are done.

@@ -97,7 +97,7 @@ func (g *gatewayCmd) Run(ctx context.Context, con *console, conn *connection) er
 	if err := con.flush(); err != nil {
 		return err
 	}
-	con.notef("Serving %q. Ctrl-C stops the gateway.", config.Allow)
+	con.notef("Serving %s. Ctrl-C stops the gateway.", quoted(config.Allow))
 	defer context.AfterFunc(ctx, func() { con.notef("Answering the requests in progress.") })()
 
 	err = gateway.Serve(ctx, l, s, config)

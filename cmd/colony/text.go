@@ -62,6 +62,15 @@ func count(n int, thing string) string {
 	return strconv.Itoa(n) + " " + thing
 }
 
+// quoted returns a list of quoted names.
+func quoted(names []string) string {
+	all := make([]string, len(names))
+	for i, name := range names {
+		all[i] = strconv.Quote(name)
+	}
+	return list(all)
+}
+
 // sender names an instance.
 func sender(name, id string) string {
 	if name == "" {

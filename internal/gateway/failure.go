@@ -1,6 +1,7 @@
 package gateway
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -31,11 +32,13 @@ func failureOf(err error) *failure {
 	refusal, refused := errors.AsType[*colony.Error](err)
 	switch {
 	case errors.Is(err, context.DeadlineExceeded):
-		return &failure{http.StatusGatewayTimeout, "timeout", text}
+		return &failure{http.StatusGatewayTimeout, "timeout", strings.ReplaceAll(text, context.DeadlineExceeded.Error(), "timed out")}
 	case refused:
-		return &failure{http.StatusBadGateway, refusal.Code, refusal.Text}
+		return &failure{http.StatusBadGateway, cmp.Or(refusal.Code, "handler_error"), refusal.Text}
 	case errors.Is(err, colony.ErrResponderLost):
 		return &failure{http.StatusBadGateway, "responder_lost", text}
+	case errors.Is(err, colony.ErrPaused):
+		return &failure{http.StatusServiceUnavailable, "paused", text}
 	case errors.Is(err, colony.ErrNoResponders):
 		return &failure{http.StatusServiceUnavailable, "no_responders", text}
 	case errors.Is(err, colony.ErrPaused):

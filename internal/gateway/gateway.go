@@ -1,5 +1,5 @@
 // Package gateway lets HTTP clients call, gather and emit in a colony. It uses only
-// net/http and colony's public API. docs/gateway.md describes the protocol.
+// net/http and colony's public API. docs/cli.md describes the protocol.
 package gateway
 
 import (
@@ -44,7 +44,8 @@ type Config struct {
 	// Token, if not empty, is the bearer token that every request must have.
 	Token string
 
-	// Timeout is how long a request may wait for the colony. A client may ask for less.
+	// Timeout must be that of the service's Config, which limits each request's wait for
+	// the colony. A client may ask for less.
 	Timeout time.Duration
 	// ClientTimeout is how long a client has to send its request, and to take each response.
 	ClientTimeout time.Duration

@@ -135,6 +135,16 @@ func TestErrorsHaveTheirStatusAndCode(t *testing.T) {
 	assert.Equal(t, "405 method_not_allowed", s.do(get).outcome())
 }
 
+func TestARequestWithoutATimeoutHasThatOfTheGateway(t *testing.T) {
+	s := newSite(t, gateway.Config{Timeout: time.Second})
+	s.handle("hang", func(ctx context.Context, _ colony.Message) ([]byte, error) {
+		<-t.Context().Done()
+		return nil, ctx.Err()
+	})
+	assert.Equal(t, "504 timeout", s.post("/call/hang", "").outcome())
+	assert.Equal(t, "504 timeout", s.post("/gather/hang", "").outcome())
+}
+
 func TestEmitIsNotAcceptedWithoutNSQ(t *testing.T) {
 	s := newSite(t, gateway.Config{})
 	require.NoError(t, s.cluster.Close())

@@ -50,8 +50,12 @@ func (h *handler) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		return
 	}
 
-	ctx, cancel := context.WithTimeout(r.Context(), req.timeout)
-	defer cancel()
+	ctx := r.Context()
+	if req.timeout < h.Timeout { // The service's own limit costs no timer.
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithTimeout(ctx, req.timeout)
+		defer cancel()
+	}
 	switch req.operation {
 	case call:
 		h.call(ctx, w, req.message)

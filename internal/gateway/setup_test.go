@@ -41,7 +41,7 @@ func newSite(t *testing.T, c gateway.Config) *site {
 	if c.Allow == nil {
 		c.Allow = []string{"*"}
 	}
-	front, ended := s.cluster.Service("gateway"), make(chan error, 1)
+	front, ended := s.cluster.Service("gateway", func(config *colony.Config) { config.Timeout = c.Timeout }), make(chan error, 1)
 	ctx, stop := context.WithCancel(t.Context())
 	s.stop = stop
 	go func() { ended <- gateway.Serve(ctx, l, front, c) }()
