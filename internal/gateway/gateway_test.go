@@ -107,7 +107,7 @@ func TestErrorsHaveTheirStatusAndCode(t *testing.T) {
 	s.handle("fail", func(context.Context, colony.Message) ([]byte, error) {
 		return nil, &colony.Error{Code: "declined", Text: "no funds"}
 	})
-	s.handle("huge", func(context.Context, colony.Message) ([]byte, error) { return make([]byte, 2<<20), nil })
+	s.handle("plain", func(context.Context, colony.Message) ([]byte, error) { return nil, errors.New("oops") })
 	for want, paths := range map[string][]string{
 		"400 bad_request": {
 			"/call/", "/emit", "/call/echo?timeout=5", "/call/echo?timeout=-1s", "/call/echo?timeout=1h", "/call/echo?to=", "/call/echo?to=a&to=b",
@@ -116,7 +116,7 @@ func TestErrorsHaveTheirStatusAndCode(t *testing.T) {
 		},
 		"404 not_found":     {"/", "/ask/echo", "/call%2Fecho"},
 		"502 declined":      {"/call/fail"},
-		"502 too_large":     {"/call/huge"},
+		"502 handler_error": {"/call/plain"},
 		"503 no_responders": {"/call/nobody", "/gather/nobody", "/call/echo?to=other", "/emit/echo?to=shop&to_id=other"},
 		"504 timeout":       {"/call/hang?timeout=50ms", "/gather/hang?timeout=50ms"},
 	} {

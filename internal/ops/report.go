@@ -43,7 +43,7 @@ type Subscription struct {
 	Leftover bool `json:"leftover,omitempty"`
 	// OtherClients is set if no replica is live, but NSQ clients read the channel.
 	OtherClients bool `json:"other_nsq_clients"`
-	// Paused is set if a replica says so, or a channel or its topic is paused on some node.
+	// Paused is set if the replicas say so, or a channel or its topic is paused on some node.
 	Paused      bool            `json:"paused,omitempty"`
 	Events      backlog.Backlog `json:"backlog"`
 	DeadEvents  backlog.Count   `json:"dead_letters"`
@@ -88,7 +88,7 @@ func (s *Survey) Report() Report {
 		for _, live := range m.Subs {
 			sub := svc.subscription(live.ContentType, false)
 			sub.Replicas++
-			sub.Paused = sub.Paused || live.Pause.Paused()
+			sub.Paused = s.Paused(m.Name, live.ContentType)
 			sub.Multicast = sub.Multicast || !live.Shared
 		}
 	}
