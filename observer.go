@@ -3,7 +3,10 @@ package colony
 import (
 	"context"
 	"slices"
+	"time"
 
+	"github.com/colonymq/colony/internal/monitor"
+	"github.com/colonymq/colony/internal/names"
 	"github.com/colonymq/colony/internal/outbox"
 )
 
@@ -17,6 +20,27 @@ type Observer interface {
 	Begin(ctx context.Context, a Activity) (next context.Context, header map[string]string, end func(error))
 	// Count adds n to a counter. The content type is empty for the shared cache.
 	Count(service string, c Counter, contentType string, n int)
+}
+
+// A BacklogObserver is an Observer that also learns what waits for a service.
+type BacklogObserver interface {
+	Observer
+	// Backlogs is called about every 10 s with all that an instance has measured, which
+	// replaces what it gave before. Of the replicas with a handler, the oldest measures its
+	// backlog. The list is empty while NSQ is out of reach, and from Shutdown on.
+	Backlogs(service, id string, backlogs []Backlog)
+}
+
+// A Backlog is the events that NSQ holds for one handler of a service. The counts are
+// estimates, as those of "colony ls" are.
+type Backlog struct {
+	ContentType string
+	// The events of a Multicast handler wait in its replicas, so only DeadLetters is counted.
+	Paused, Multicast bool
+	// Deferred events wait for a retry or for their NotBefore.
+	Waiting, InFlight, Deferred, DeadLetters int
+	// Age is how long the oldest waiting event has waited, or 0.
+	Age time.Duration
 }
 
 // An Activity is one operation of a service on one message.
@@ -74,6 +98,17 @@ func (s *Service) beginBatch(ctx context.Context, ms []Message) (end func(error)
 			end(err)
 		}
 	}
+}
+
+// observeBacklogs reports to the observer until Shutdown begins.
+func (s *Service) observeBacklogs(o BacklogObserver, self names.Instance) {
+	monitor.Run(s.accepting, self, s.instance.Cluster, s.instance.Roster, func(readings []monitor.Reading) {
+		backlogs := make([]Backlog, len(readings))
+		for i, r := range readings {
+			backlogs[i] = Backlog(r)
+		}
+		o.Backlogs(s.Name, s.ID, backlogs)
+	})
 }
 
 func (s *Service) count(c Counter, contentType string, n int) {

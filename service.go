@@ -50,6 +50,7 @@ type Service struct {
 
 	accepting     context.Context // ends when Shutdown starts
 	stopAccepting context.CancelFunc
+	observing     wait.Group    // measures backlogs
 	stopping      atomic.Bool   // Shutdown has been called
 	drained       atomic.Bool   // the handlers have finished, or have run out of time
 	closed        chan struct{} // closed when Shutdown has finished
@@ -113,6 +114,9 @@ func start(c Config, waits standby.Waits) *Service {
 		Replies: s.rpc.Receive, Direct: s.delivery.ReceiveDirect, Calls: s.delivery.ReceiveCalls, Ledger: s.ledger.Receive,
 		Cache: s.store, Dropped: s.counter(Dropped),
 	})
+	if o, ok := c.Observer.(BacklogObserver); ok {
+		s.observing.Go(func() { s.observeBacklogs(o, self) })
+	}
 	return s
 }
 
@@ -270,6 +274,7 @@ func (s *Service) shutdown(ctx context.Context, l wait.Limit) error {
 	}
 	s.drained.Store(true)
 	s.store.Close(wait.On(ctx), wait.On(late))
+	_ = s.observing.Wait(wait.On(late)) // it began to end with stopAccepting
 	s.pauses.Close()
 	s.standby.Close()
 	s.ledger.Close()

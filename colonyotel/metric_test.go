@@ -16,7 +16,7 @@ import (
 )
 
 // read adds up the points of a metric that have the given keys and values. For
-// a counter, count is its value and sum is 0.
+// a counter or a gauge, count has a whole value and sum any other.
 func (r *rig) read(t require.TestingT, name string, pairs ...string) (count int64, sum float64) {
 	var all metricdata.ResourceMetrics
 	require.NoError(t, r.metrics.Collect(context.Background(), &all))
@@ -39,6 +39,18 @@ func (r *rig) read(t require.TestingT, name string, pairs ...string) (count int6
 				for _, p := range data.DataPoints {
 					if matches(p.Attributes) {
 						count += p.Value
+					}
+				}
+			case metricdata.Gauge[int64]:
+				for _, p := range data.DataPoints {
+					if matches(p.Attributes) {
+						count += p.Value
+					}
+				}
+			case metricdata.Gauge[float64]:
+				for _, p := range data.DataPoints {
+					if matches(p.Attributes) {
+						sum += p.Value
 					}
 				}
 			case metricdata.Histogram[float64]:

@@ -55,6 +55,7 @@ type Observer struct {
 	tracer trace.Tracer
 	meters meters
 	series seriesCache
+	gauges *gauges
 	// remote is the form of a context between services. local adds W3C's to it,
 	// which lets Context and Attach work without knowing the Observer.
 	remote, local format
@@ -77,9 +78,10 @@ func New(opts ...Option) *Observer {
 	if c.metrics == nil {
 		c.metrics = otel.GetMeterProvider()
 	}
+	meter := c.metrics.Meter(scope, metric.WithSchemaURL(schemaURL))
 	o := &Observer{
 		tracer: c.traces.Tracer(scope, trace.WithSchemaURL(schemaURL)),
-		meters: newMeters(c.metrics.Meter(scope, metric.WithSchemaURL(schemaURL))),
+		meters: newMeters(meter), gauges: newGauges(meter),
 		remote: w3c, local: w3c,
 	}
 	if c.propagator != nil {
@@ -108,8 +110,14 @@ func (o *Observer) Begin(ctx context.Context, a colony.Activity) (context.Contex
 		span.SetAttributes(messageAttributes(a)...)
 	}
 
-	op, start := a.Operation, time.Now()
+	start, op, ready := time.Now(), a.Operation, readyAt(a)
+	if op == colony.Handling {
+		o.meters.waited(ctx, ready, start, s.measurement)
+	}
 	return ctx, inject(ctx, form, header), func(err error) {
+		if op == colony.Consuming && err == nil {
+			o.meters.waited(ctx, ready, time.Now(), s.measurement)
+		}
 		attrs := s.measurement
 		if err != nil {
 			class := errorTypeKey.String(errorType(err))
@@ -119,6 +127,19 @@ func (o *Observer) Begin(ctx context.Context, a colony.Activity) (context.Contex
 		}
 		o.meters.record(ctx, op, time.Since(start), attrs, err)
 		span.End()
+	}
+}
+
+// readyAt returns when a message could first have run. It is zero for a retry, whose time
+// includes the earlier attempts and their delays.
+func readyAt(a colony.Activity) time.Time {
+	switch m := &a.Message; {
+	case m.Attempt != 1:
+		return time.Time{}
+	case m.NotBefore.After(m.Time):
+		return m.NotBefore
+	default:
+		return m.Time
 	}
 }
 
