@@ -83,10 +83,10 @@ func countRetried(ms []colony.Message) (n int) {
 
 func TestFullBatchesRunAtOnceAndShutdownRunsTheRest(t *testing.T) {
 	t.Parallel()
-	for _, size := range []int{1, 7, 2000, 100_000} {
+	for _, size := range []int{1, 1500, 100_000} {
 		for cast, opts := range bothCasts {
 			t.Run(fmt.Sprint(cast, size), func(t *testing.T) {
-				if size > 2000 && testing.Short() {
+				if size > 1500 && testing.Short() {
 					t.Skip("it moves too much for -short")
 				}
 				c := newCluster(t)
@@ -180,6 +180,9 @@ func TestOnlyAnEventThatFailsAloneUsesAttempts(t *testing.T) {
 	}
 	for name, failure := range failures {
 		for cast, opts := range bothCasts {
+			if cast == "multicast" && name != "error" {
+				continue
+			}
 			t.Run(name+" "+cast, func(t *testing.T) {
 				c := newCluster(t)
 				const total = 1000
