@@ -3,7 +3,6 @@ package colony
 import (
 	"context"
 	"fmt"
-	"slices"
 	"time"
 
 	"github.com/colonymq/colony/internal/delivery"
@@ -62,7 +61,7 @@ type batch struct {
 
 func (b *batch) Add(d *delivery.Delivery) {
 	n := len(d.Payload)
-	if b.ms = slices.Grow(b.ms, 1); b.spare == nil || len(b.spare) < n {
+	if b.spare == nil || len(b.spare) < n {
 		b.spare = make([]byte, n*max(1, min(cap(b.ms)-len(b.ms), payloadBlock/max(n, 1))))
 	}
 	b.ms = b.ms[:len(b.ms)+1]
@@ -73,6 +72,9 @@ func (b *batch) Add(d *delivery.Delivery) {
 }
 
 func (b *batch) Run(ctx context.Context) (err error) {
+	if len(b.ms) == 0 {
+		return nil
+	}
 	if b.s.observer != nil {
 		end := b.s.beginBatch(ctx, b.ms)
 		defer func() { end(err) }()

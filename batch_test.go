@@ -18,6 +18,7 @@ import (
 
 	"github.com/colonymq/colony"
 	"github.com/colonymq/colony/internal/testbed"
+	"github.com/colonymq/colony/internal/wire"
 )
 
 type batchFunc = func(context.Context, []colony.Message) error
@@ -301,6 +302,28 @@ func TestTimeoutLimitsOneRunOfABatch(t *testing.T) {
 
 	assertSamePayloads(t, []string{"2"}, letters.await(t, 1))
 	assertSamePayloads(t, []string{"0", "1", "3"}, slices.Concat(db.await(t, 3)...))
+}
+
+func TestACorruptEnvelopeInABatchBecomesADeadLetterAlone(t *testing.T) {
+	c := newCluster(t)
+	store := c.Service("store", new(journal).attach)
+	db := insert(t, store, 4, 10*time.Millisecond, func(_ context.Context, ms []colony.Message) error {
+		if len(ms) > 1 {
+			return errDatabase
+		}
+		return nil
+	})
+	letters := record(t, store, colony.DeadLetters("store", "row"))
+	b := wire.Bundle{Header: wire.Header{ContentType: "row"}, Records: [][]byte{{0x01, 0x7f}}}
+	for _, number := range numbers(3) {
+		b.Records = append(b.Records, (&wire.Envelope{Payload: []byte(number)}).Record())
+	}
+	testbed.Pub(t, c.NSQD()[0], "row", b.Encode())
+
+	assertSamePayloads(t, numbers(3), slices.Concat(db.await(t, 3)...))
+	letters.await(t, 1)
+	settle(t, c)
+	assert.Len(t, letters.all(), 1)
 }
 
 func TestARequestForABatchHandlerIsRefused(t *testing.T) {

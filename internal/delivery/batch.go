@@ -16,11 +16,12 @@ const MaxBatch = 100_000
 type Batching struct {
 	Size int
 	Wait time.Duration // from a batch's first event until it runs, full or not
-	// New returns an empty Batch with room for about n events.
+	// New returns an empty Batch with room for n events.
 	New func(n int) Batch
 }
 
-// A Batch is the events of one run, in the form that their handler takes. It runs once.
+// A Batch is the events of one run, in the form that their handler takes. It runs once,
+// and may then be empty.
 type Batch interface {
 	// Add must not keep the Delivery or its Payload.
 	Add(*Delivery)
@@ -30,7 +31,6 @@ type Batch interface {
 // A batch is the jobs of one run.
 type batch struct {
 	jobs    []*Job
-	events  Batch       // nil for a part, whose events are decoded again when it runs
 	part    bool        // of a batch that has failed
 	due     time.Time   // a part runs no earlier; any other batch then runs without being full
 	settled atomic.Bool // its run has a result
@@ -46,6 +46,8 @@ type batch struct {
 // weight returns about how many of its bundle's bytes are the job's.
 func (j *Job) weight() int { return j.bundle.size/len(j.bundle.jobs) + 1 }
 
+func (j *Job) isOpen() bool { return state(j.state.Load()) == open }
+
 func weightOf(jobs []*Job) (bytes int) {
 	for _, job := range jobs {
 		bytes += job.weight()
@@ -55,11 +57,10 @@ func weightOf(jobs []*Job) (bytes int) {
 
 // run gives a batch to the handler, on a worker of the pool.
 func (bt *batcher) run(t task, d *Delivery) {
-	b, events := t.batch, t.batch.events
-	if b.events = nil; events == nil {
-		events = bt.New(len(b.jobs))
-		add := events.Add
-		for _, job := range b.jobs {
+	b, events := t.batch, bt.New(len(t.batch.jobs))
+	add := events.Add
+	for _, job := range b.jobs {
+		if job.isOpen() { // a corrupt one becomes a dead letter in its first run
 			bt.sub.work(task{job: job, work: add}, d)
 		}
 	}
@@ -88,9 +89,9 @@ func (bt *batcher) settle(b *batch, err error) {
 		return
 	}
 	split := err != nil && len(b.jobs) > 1
-	if split && !b.part {
+	if first := slices.IndexFunc(b.jobs, (*Job).isOpen); split && !b.part && first >= 0 {
 		sub.engine.Logger.Warn("colony: a batch failed; its events will run again in smaller batches",
-			"content_type", sub.contentType, "events", len(b.jobs), "first_message_id", b.jobs[0].messageID(), "error", err)
+			"content_type", sub.contentType, "events", len(b.jobs), "first_message_id", b.jobs[first].messageID(), "error", err)
 	}
 	if !split {
 		if err == nil {

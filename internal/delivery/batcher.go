@@ -6,6 +6,7 @@ import (
 
 	"github.com/colonymq/colony/internal/wait"
 	"github.com/colonymq/colony/internal/window"
+	"github.com/colonymq/colony/internal/wire"
 )
 
 // maxBatchBytes is the size at which a batch runs without being full. No further batch
@@ -43,26 +44,47 @@ func newBatcher(sub *Subscription, config Batching) *batcher {
 	return bt
 }
 
-// add is the Work that puts an event in the open batch.
-func (bt *batcher) add(d *Delivery) {
-	from := d.Job.bundle
+// gather is the work of the subscription's one worker. It leaves events to be decoded when
+// their batch runs, and takes those of a bundle together.
+func (bt *batcher) gather(t task, d *Delivery) {
+	if t.work != nil || wire.MayAsk(t.job.record()) {
+		bt.sub.work(t, d)
+	} else if room := bt.addJob(t.job); room > 0 {
+		if more := bt.sub.queue.takeEvents(t.job.bundle, room); len(more) > 0 {
+			bt.add(more)
+		}
+	}
+}
+
+func (bt *batcher) addJob(job *Job) (room int) { return bt.add(job.bundle.jobs[job.index:][:1]) }
+
+// add puts some jobs of one bundle in the open batch, and returns for how many more that
+// has room. They must be one job, or fit the room that add last returned.
+func (bt *batcher) add(jobs []Job) (room int) {
+	from := jobs[0].bundle
 	bt.mu.Lock()
-	if !bt.hasRoom(from) && !bt.awaitRoom(d.Job) {
-		return
+	if !bt.hasRoom(from) && !bt.awaitRoom(jobs) {
+		return 0
 	}
 	if bt.open == nil {
 		bt.open = bt.newBatch(from)
 	}
-	b, weight := bt.open, d.Job.weight()
-	b.jobs, b.bytes = append(b.jobs, d.Job), b.bytes+weight
-	b.events.Add(d)
+	b, weight := bt.open, len(jobs)*jobs[0].weight()
+	for i := range jobs {
+		b.jobs = append(b.jobs, &jobs[i])
+	}
+	b.bytes += weight
 	bt.sub.queue.batched.Add(int64(weight))
 	// A message that may have crashed the process must run alone.
-	if b.closed = len(b.jobs) == bt.Size || b.bytes >= maxBatchBytes || from.Isolated; b.closed || len(b.jobs) == 1 {
+	if b.closed = len(b.jobs) == bt.Size || b.bytes >= maxBatchBytes || from.Isolated; !b.closed {
+		room = bt.Size - len(b.jobs)
+	}
+	if b.closed || len(b.jobs) == len(jobs) {
 		bt.advance()
 	} else {
 		bt.mu.Unlock()
 	}
+	return room
 }
 
 func (bt *batcher) hasRoom(from *bundle) bool {
@@ -70,9 +92,10 @@ func (bt *batcher) hasRoom(from *bundle) bool {
 }
 
 // awaitRoom is called with mu held, and returns true with it held. If it returns false,
-// mu is released, and the job is handed back here or when the subscription stops.
-func (bt *batcher) awaitRoom(job *Job) bool {
-	for !bt.hasRoom(job.bundle) {
+// mu is released, and the jobs are handed back here or when the subscription stops.
+func (bt *batcher) awaitRoom(jobs []Job) bool {
+	from := jobs[0].bundle
+	for !bt.hasRoom(from) {
 		if bt.stopped {
 			bt.mu.Unlock()
 			return false
@@ -84,8 +107,10 @@ func (bt *batcher) awaitRoom(job *Job) bool {
 		bt.advance()
 		if !jammed {
 			<-room
-		} else if wait.Sleep(bt.sub.ctx, tick, room) && bt.sub.queue.shouldHandBack(job.bundle) {
-			job.HandBack()
+		} else if wait.Sleep(bt.sub.ctx, tick, room) && bt.sub.queue.shouldHandBack(from) {
+			for i := range jobs {
+				jobs[i].HandBack()
+			}
 			return false
 		}
 		bt.mu.Lock()
@@ -99,7 +124,7 @@ func (bt *batcher) newBatch(first *bundle) *batch {
 		longest = min(longest, first.link.MaxHold()/2) // the rest of that time is for the handler
 	}
 	n := min(max(bt.lastSize, len(first.jobs)), bt.Size)
-	return &batch{jobs: make([]*Job, 0, n), events: bt.New(n), due: time.Now().Add(longest)}
+	return &batch{jobs: make([]*Job, 0, n), due: time.Now().Add(longest)}
 }
 
 // advance starts the batches that may run, and sets the timer. It is called with mu held,
@@ -227,20 +252,4 @@ func (bt *batcher) stop() {
 	bt.mu.Unlock()
 	bt.room.Broadcast()
 	bt.pool.stop()
-}
-
-// intake reports whether jobs wait for a worker, and whether some link has as many messages
-// in flight as nsqd allows (--max-rdy-count).
-func (q *queue) intake() (waiting, saturated bool) {
-	var lanes []*lane
-	q.mu.Lock()
-	waiting, lanes = q.hasWork(), append(lanes, q.lanes...)
-	q.unlock()
-	for _, l := range lanes {
-		if l.link != nil && l.link.Alive(time.Now()) {
-			inFlight, ready := l.link.Load()
-			saturated = saturated || inFlight >= ready && int64(ready) < l.wanted.Load()
-		}
-	}
-	return waiting, saturated
 }

@@ -99,7 +99,8 @@ func newSubscription(e *Engine, contentType string, o Options, h Handler) *Subsc
 	}
 	if h.Batching != nil {
 		sub.batcher = newBatcher(sub, *h.Batching)
-		sub.handler.Event = sub.batcher.add
+		sub.handler.Event = func(d *Delivery) { sub.batcher.addJob(d.Job) }
+		config.work = sub.batcher.gather
 		config.workers, config.watch = 1, nil
 		config.handBack = func(jobs []*Job, size int) { sub.handBack(jobs, max(size, h.Batching.Size)) }
 	}
