@@ -27,3 +27,26 @@ func colonyBatch(size int, takes time.Duration) side {
 func versusHandle(name, title string, size int, takes time.Duration) row {
 	return row{name: name, title: title, work: work{ahead: 1 << 19}, colony: colonyBatch(size, takes), peer: colonyPublish, against: "Handle"}
 }
+
+// inBatches has a batch handler give each event to f.
+func inBatches(s *colony.Service, f colony.Func) error {
+	return s.HandleBatch(subject, 500, 5*time.Millisecond, func(ctx context.Context, ms []colony.Message) error {
+		for i := range ms {
+			if _, err := f(ctx, ms[i]); err != nil {
+				return err
+			}
+		}
+		return nil
+	})
+}
+
+// slowHandle is colonyPublish with a handler that takes the given time.
+func slowHandle(takes time.Duration) side {
+	return func(t *trial) result {
+		l := newLedger(t)
+		return t.publishTo(t.serve(consumer(t, func(p []byte) {
+			time.Sleep(takes)
+			l.receive(p)
+		})), l)
+	}
+}

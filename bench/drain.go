@@ -16,6 +16,10 @@ import (
 // drain publishes n events while their consumer is down, and times it from its return to the last of them.
 // It then waits until any standby copies are gone, and watches the memory throughout.
 func drain(n int) side {
+	return drainBy(n, func(s *colony.Service, f colony.Func) error { return s.Handle(subject, f) })
+}
+
+func drainBy(n int, subscribe func(*colony.Service, colony.Func) error) side {
 	return func(t *trial) result {
 		// A bit for each event, because a ledger this long would dwarf the memory that is being measured.
 		seen := make([]atomic.Uint64, n/64)
@@ -47,7 +51,7 @@ func drain(n int) side {
 
 		memory, after := newGauge(), t.open(server)
 		res := t.measure(func() int {
-			t.check(after.Handle(subject, handle))
+			t.check(subscribe(after, handle))
 			for word := range seen {
 				t.check(t.await("the backlog", func() bool {
 					if seen[word].Load() == math.MaxUint64 {
