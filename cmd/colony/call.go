@@ -82,7 +82,7 @@ func (c *callCmd) Run(ctx context.Context, con *console, conn *connection) error
 // Call cannot tell that, so it gathers.
 func (c *callCmd) first(ctx context.Context, con *console, s *colony.Service, leave func(), request colony.Message, start time.Time) error {
 	var fallback colony.Message // for want of an answer: a handler's error, else a loss, else an empty response
-	failure, answered := error(colony.ErrResponderLost), false
+	failure, answered := colony.ErrResponderLost, false
 	for m, err := range s.Gather(ctx, request) {
 		switch empty := err == nil && len(m.Payload) == 0 && len(m.Header) == 0; {
 		case answered && empty:
