@@ -15,8 +15,6 @@ var wide = []row{
 	// A longer lead would overflow nsqd's memory queue and measure the disk.
 	{name: "wide/plain-nsq", title: "Plain NSQ messages to Handle", work: work{ahead: 1 << 13},
 		colony: colonyPlainInput, peer: goNSQMultiPublish, against: "go-nsq Consumer"},
-	{name: "wide/batch-insert", title: "Events, batches of 500, 1 ms for each run", work: work{ahead: 1 << 13},
-		colony: colonyBatch(500, time.Millisecond), peer: slowHandle(time.Millisecond), against: "Handle, 1 ms for each run"},
 	{name: "wide/batch-backlog", title: "Drain one million events in batches of 500",
 		colony: drainBy(1e6, inBatches), peer: drain(1e6), against: "Handle", slow: true},
 	versusHandle("wide/batch-1", "Events, batches of one", 1, 0),
