@@ -33,6 +33,7 @@ func (w *world) setPaused(paused bool, contentType string) {
 	defer client.Close()
 	_, err = client.SetPaused(ctx, client.Survey(ctx, f), f, paused)
 	require.NoError(w.t, err)
+	require.Equal(w.t, paused, client.Survey(ctx, f).Paused("app", "job"))
 }
 
 // operateOn is operate for one nsqd.
