@@ -99,7 +99,7 @@ func (r *Roster) applyChannelList(n *broker.Node, tokens map[uint64]bool, reques
 }
 
 // expire removes the members that have left or are lost, and returns when the next
-// one is due, or zero.
+// poll is due for that, or zero.
 func (r *Roster) expire(polled bool) (next time.Time) {
 	r.mu.Lock()
 	lost := len(r.table.lost)

@@ -139,12 +139,12 @@ func (r *record[N]) readyOn(node N) bool {
 // applyChannelList takes the tokens that were connected to an nsqd at some time
 // after requested. A member that is not among them is no longer on that nsqd,
 // unless a note from it has arrived there since. The results are the tokens that
-// are not known to be ready there, and whether a member left without a goodbye.
+// are not known to be ready there, and whether a member left without warning.
 func (t *table[N]) applyChannelList(node N, tokens map[uint64]bool, requested time.Time) (unconfirmed []uint64, vanished bool) {
 	for token, r := range t.members {
 		if p, ok := r.on[node]; ok && !tokens[token] && p.at.Before(requested) {
 			delete(r.on, node)
-			vanished = vanished || !r.Gone
+			vanished = vanished || !r.Leaving // the goodbye of one that is may be on its way
 		}
 	}
 	for token := range tokens {
@@ -171,8 +171,8 @@ func (t *table[N]) dropNode(node N) {
 }
 
 // expire removes and returns the members whose removalDelay or absenceTimeout has
-// passed. It also returns when the next one is due, or zero. It considers absent
-// members only if polled is true, that is, if a channel list has just been read.
+// passed. It considers absent members only if polled is true, that is, if a channel
+// list has just been read. It also returns when the next of those is due, or zero.
 func (t *table[N]) expire(self uint64, polled bool, now time.Time) (removed []*Member, next time.Time) {
 	for token, r := range t.members {
 		var due time.Time
@@ -195,7 +195,7 @@ func (t *table[N]) expire(self uint64, polled bool, now time.Time) (removed []*M
 			if !r.Leaving {
 				t.lost[token] = r
 			}
-		} else if next.IsZero() || due.Before(next) {
+		} else if !r.Gone && (next.IsZero() || due.Before(next)) {
 			next = due
 		}
 	}

@@ -135,3 +135,14 @@ func TestAMemberThatIsNotReadyIsNotCounted(t *testing.T) {
 	tb.updatePresence(peer, "east", &wire.Note{Profile: wire.Profile{Version: 1}, Seq: 6, Ready: false}, epoch)
 	assert.False(t, tb.members[peer].readyOn("east"))
 }
+
+func TestAMemberThatLeavesInOrderCausesNoPoll(t *testing.T) {
+	tb := withPeer("east")
+	tb.updateProfile(peerHeader, wire.Profile{Version: 2, Leaving: true}, epoch)
+	_, vanished := tb.applyChannelList("east", nil, epoch.Add(time.Second))
+	tb.updateProfile(peerHeader, wire.Profile{Version: 3, Leaving: true, Gone: true}, epoch.Add(time.Second))
+	_, next := tb.expire(self, true, epoch.Add(time.Second))
+
+	assert.False(t, vanished)
+	assert.Zero(t, next)
+}
