@@ -61,11 +61,17 @@ func (w *Window) askUntil(ctx context.Context, pending func(*roster.View) []uint
 		if tries > 2 && len(tokens) <= few {
 			w.Roster.PollSoon() // one of them may have died
 		}
-		// When many are silent the colony is overloaded, and asking often would add to that.
-		least := time.Duration(1+len(tokens)) * askPerInstance
-		pause, cancel := context.WithTimeout(ctx, wait.Backoff(least, max(least, 2*tick), tries))
-		_ = w.changed.Until(wait.On(pause), done) // the loop asks again after a timeout
-		cancel()
+		for asked := time.Now(); len(tokens) > 0 && ctx.Err() == nil; {
+			// When many are silent the colony is overloaded, and asking often would add to that.
+			least := time.Duration(1+len(tokens)) * askPerInstance
+			left := wait.Backoff(least, max(least, 2*tick), tries) - time.Since(asked)
+			if left <= 0 {
+				break
+			}
+			pause, cancel := context.WithTimeout(ctx, min(left, tick/2)) // a goodbye does not fire changed
+			_ = w.changed.Until(wait.On(pause), done)
+			cancel()
+		}
 	}
 }
 
