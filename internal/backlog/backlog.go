@@ -2,10 +2,11 @@
 //
 // nsqd counts NSQ messages, each of which may be a bundle, and does not know their age.
 // Nor can a message be looked at: nsqd would count a delivery, and a paused channel
-// delivers nothing. So each publisher's [Reporter] tells an nsqd what it has published
-// there, on the tally topic. A queue of n messages is taken to hold the latest n.
+// delivers nothing. So each publisher's [Reporter] sends reports to the report topic of each
+// nsqd, which say how many messages and events it has published there, and when. [Measure]
+// assumes that a queue of n messages holds the latest n of those.
 //
-// Whoever reads the tally replaces it by one summary, which keeps it small.
+// Whoever reads the reports replaces them by one summary, so the topic stays small.
 package backlog
 
 import (
@@ -19,8 +20,8 @@ import (
 	"github.com/colonymq/colony/internal/names"
 )
 
-// Topic is the tally topic. All namespaces share it.
-var Topic = names.Space("colony-internal").Topic("tally")
+// Topic is the report topic. Each nsqd has its own, which all namespaces share.
+var Topic = names.Space("colony-internal").Topic("reports")
 
 // A Precision says how far a count can be trusted. A sum has the greatest of its parts'.
 type Precision int
@@ -54,7 +55,7 @@ type Backlog struct {
 	InFlight Count `json:"in_flight"`
 	Deferred Count `json:"deferred"`
 	// Since is about when the oldest waiting event was published, or became due. It is
-	// zero if none waits or nothing is known, and too late if Waiting is only AtLeast.
+	// zero if none waits or nothing is known. If Waiting is only AtLeast, it may be too late.
 	Since time.Time `json:"waiting_since,omitzero"`
 }
 
@@ -76,8 +77,8 @@ type Queue struct{ Topic, Channel string }
 // names the nodes that are left out because they did not answer.
 //
 // It costs each node a request for all its statistics and, if a queue is not empty there,
-// a short connection. Only one caller at a time can have that, so call it every few seconds
-// at most.
+// a short connection to read the reports. Callers take turns at that, so call it every few
+// seconds at most.
 func Measure(ctx context.Context, cluster *broker.Cluster, queues ...Queue) ([]Backlog, error) {
 	var (
 		asking   sync.WaitGroup
@@ -117,16 +118,16 @@ func measureNode(ctx context.Context, cluster *broker.Cluster, n *broker.Node, q
 			wanted = append(wanted, q.Topic)
 		}
 	}
-	var b book
+	var summary report
 	if len(wanted) > 0 {
-		// Without the tally, the counts say that they are lower bounds.
-		if summary, later, err := summarize(ctx, cluster, n, wanted); err == nil {
-			b, topics = summary, later
+		// If the reports cannot be read, the counts say that they are lower bounds.
+		if read, later, err := summarize(ctx, cluster, n, wanted); err == nil {
+			summary, topics = read, later
 		}
 	}
 	backlogs, now := make([]Backlog, len(queues)), time.Now()
 	for i, q := range queues {
-		backlogs[i] = b.Topics[q.Topic].Spans.backlog(depthOf(topics[q.Topic], q.Channel), now)
+		backlogs[i] = summary.Topics[q.Topic].Spans.backlog(depthOf(topics[q.Topic], q.Channel), now)
 	}
 	return backlogs, nil
 }

@@ -16,17 +16,19 @@ import (
 )
 
 const (
-	// A new span lasts a tick. Up to maxCuts in a tick end sooner, where bundles change in size.
-	tick, maxCuts = 100 * time.Millisecond, 16
+	// A span normally covers one tick. It is split where bundles change in size, at most
+	// maxSplits times in a tick.
+	tick, maxSplits = 100 * time.Millisecond, 16
 	// A Reporter sends up to burst reports a tick apart, and then one for each interval.
 	burst, interval = 5, time.Second
-	// After one report in checkEvery, a Reporter summarizes a tally of over maxEntries.
+	// After one report in checkEvery, chosen at random, a Reporter looks at the report topic,
+	// and summarizes it if it has over maxEntries messages.
 	checkEvery, maxEntries = 32, 64
 	// sendTimeout bounds the wait for nsqd.
 	sendTimeout = 250 * time.Millisecond
-	// refusedFor is how long a Reporter is silent once nsqd has refused it the tally.
+	// refusedFor is how long a Reporter is silent once nsqd has refused it the report topic.
 	refusedFor = 5 * time.Minute
-	// A gauge's counts has the messages above this bit, and the events below.
+	// One atomic word has a number of messages from this bit up, and their events below it.
 	messagesBit = 36
 )
 
@@ -34,26 +36,27 @@ const (
 type Meter struct {
 	Topic string
 
-	latest atomic.Pointer[gauge] // a route seldom changes its node
+	latest atomic.Pointer[counter] // a route seldom changes its node
 }
 
-// A gauge counts what has gone to one topic of one node since the last tick.
-type gauge struct {
+// A counter counts what has gone to one topic of one node since the last tick.
+type counter struct {
 	place
 	counts, bytes atomic.Int64
-	cuts          atomic.Int32
+	splits        atomic.Int32
 }
 
-func split(counts int64) (messages, events int) {
+func unpack(counts int64) (messages, events int) {
 	return int(counts >> messagesBit), int(counts & (1<<messagesBit - 1))
 }
 
 // differs reports whether a bundle has a very different size from those counted so far.
-func (g *gauge) differs(size int) bool {
-	messages, events := split(g.counts.Load())
+func (c *counter) differs(size int) bool {
+	messages, events := unpack(c.counts.Load())
 	return size*messages > 4*events || 4*size*messages < events
 }
 
+// A place is one topic of one node.
 type place struct {
 	node  *broker.Node
 	topic string
@@ -69,11 +72,11 @@ type Reporter struct {
 	ended   chan struct{}
 
 	// These belong to the goroutine.
-	mustAsk      bool // nsqd may refuse the tally, and has yet to be asked
+	mustAsk      bool // nsqd may refuse the report topic, and has yet to be asked
 	refusedUntil time.Time
 
 	mu      sync.Mutex
-	started map[*gauge]time.Time // the gauges that are not at zero
+	started map[*counter]time.Time // the counters that are not at zero, and since when
 	unsent  map[place]spans
 }
 
@@ -81,7 +84,7 @@ type Reporter struct {
 func NewReporter(cluster *broker.Cluster, config broker.Config) *Reporter {
 	return &Reporter{
 		cluster: cluster, logger: config.Logger, mustAsk: config.AuthSecret != "", active: wait.NewWakeup(),
-		started: map[*gauge]time.Time{}, unsent: map[place]spans{},
+		started: map[*counter]time.Time{}, unsent: map[place]spans{},
 	}
 }
 
@@ -92,7 +95,7 @@ func (r *Reporter) Start() {
 	go func() {
 		defer close(r.ended)
 		r.run(ctx)
-		r.readGauges()
+		r.readCounters()
 		r.report()
 	}()
 }
@@ -109,27 +112,27 @@ func (r *Reporter) Close(ctx context.Context) {
 // Add counts messages that a node has accepted. Unless they are delayed, it takes a lock
 // and reads the clock only a few times in a tick.
 func (r *Reporter) Add(m *Meter, n *broker.Node, messages []broker.Message) {
-	g := m.latest.Load()
-	if g == nil || g.node != n {
-		g = &gauge{place: place{n, m.Topic}}
-		m.latest.Store(g)
+	c := m.latest.Load()
+	if c == nil || c.node != n {
+		c = &counter{place: place{n, m.Topic}}
+		m.latest.Store(c)
 	}
 	for _, message := range messages {
 		events := eventsIn(message)
 		if message.Delay > 0 {
-			r.addDelayed(g.place, message, events)
+			r.addDelayed(c.place, message, events)
 			continue
 		}
-		if g.differs(events) && g.cuts.Load() < maxCuts {
-			g.cuts.Add(1)
+		if c.differs(events) && c.splits.Load() < maxSplits {
+			c.splits.Add(1)
 			r.mu.Lock()
-			r.read(g)
+			r.read(c)
 			r.mu.Unlock()
 		}
-		g.bytes.Add(int64(len(message.Body)))
-		if counts := 1<<messagesBit + int64(events); g.counts.Add(counts) == counts {
+		c.bytes.Add(int64(len(message.Body)))
+		if counts := 1<<messagesBit + int64(events); c.counts.Add(counts) == counts {
 			r.mu.Lock()
-			r.started[g] = time.Now()
+			r.started[c] = time.Now()
 			r.mu.Unlock()
 			r.active.Send()
 		}
@@ -152,43 +155,44 @@ func (r *Reporter) addDelayed(p place, m broker.Message, events int) {
 	all := append(r.unsent[p], span{From: due, To: due, Messages: 1, Events: events, Bytes: len(m.Body)})
 	if len(all) > 4*maxSpans {
 		all.sort()
-		all = all.thin(maxSpans, now)
+		all = all.compact(maxSpans, now)
 	}
 	r.unsent[p] = all
 	r.active.Send()
 }
 
-// readGauges ends a tick.
-func (r *Reporter) readGauges() {
+// readCounters ends a tick.
+func (r *Reporter) readCounters() {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	for g := range r.started {
-		g.cuts.Store(0)
-		r.read(g)
+	for c := range r.started {
+		c.splits.Store(0)
+		r.read(c)
 	}
 }
 
-// read turns a gauge's counts into a span. The caller holds mu.
-func (r *Reporter) read(g *gauge) {
-	if from, ok := r.started[g]; ok {
-		s := span{To: time.Now().UnixMilli(), Bytes: int(g.bytes.Swap(0))}
+// read turns a counter into a span, and resets it. The caller holds mu.
+func (r *Reporter) read(c *counter) {
+	if from, ok := r.started[c]; ok {
+		s := span{To: time.Now().UnixMilli(), Bytes: int(c.bytes.Swap(0))}
 		s.From = min(from.UnixMilli(), s.To)
-		s.Messages, s.Events = split(g.counts.Swap(0))
-		r.unsent[g.place] = append(r.unsent[g.place], s)
-		delete(r.started, g)
+		s.Messages, s.Events = unpack(c.counts.Swap(0))
+		r.unsent[c.place] = append(r.unsent[c.place], s)
+		delete(r.started, c)
 	}
 }
 
 func (r *Reporter) run(ctx context.Context) {
-	var paidUntil time.Time // each report costs an interval
+	// Each report moves busyUntil on by an interval. None is sent while that is a burst ahead.
+	var busyUntil time.Time
 	for wait.On(ctx).For(r.active) == nil && wait.Sleep(ctx, tick, nil) {
-		r.readGauges()
+		r.readCounters()
 		now := time.Now()
-		if paidUntil.Sub(now) > (burst-1)*interval {
+		if busyUntil.Sub(now) > (burst-1)*interval {
 			r.active.Send()
 			continue
 		}
-		paidUntil = now.Add(max(paidUntil.Sub(now), 0) + interval)
+		busyUntil = now.Add(max(busyUntil.Sub(now), 0) + interval)
 		r.report()
 	}
 }
@@ -200,22 +204,22 @@ func (r *Reporter) report() {
 	r.unsent = map[place]spans{}
 	r.mu.Unlock()
 
-	books, now := map[*broker.Node]book{}, time.Now()
+	reports, now := map[*broker.Node]report{}, time.Now()
 	for p, all := range unsent {
-		if books[p.node].Topics == nil {
-			books[p.node] = book{Topics: map[string]account{}}
+		if reports[p.node].Topics == nil {
+			reports[p.node] = report{Topics: map[string]history{}}
 		}
 		slices.Reverse(all) // for those of the same millisecond
 		all.sort()
-		books[p.node].Topics[p.topic] = account{Spans: all.thin(maxSpans, now)}
+		reports[p.node].Topics[p.topic] = history{Spans: all.compact(maxSpans, now)}
 	}
-	for n, b := range books {
+	for n, unsent := range reports {
 		if now.Before(r.refusedUntil) || n.Stalled(now) || n.Unhealthy() != nil {
 			continue
 		}
-		if err := r.send(n, b.encode(r.cluster.MaxMessage(), now)); broker.IsFinal(err) {
+		if err := r.send(n, unsent.encode(r.cluster.MaxMessage(), now)); broker.IsFinal(err) {
 			if r.refusedUntil.IsZero() && !errors.Is(err, broker.ErrClosed) {
-				r.logger.Info("colony: may not use the tally, so backlogs of this instance's events are counted in NSQ messages", "error", err)
+				r.logger.Info("colony: nsqd refuses this instance's reports of what it publishes, so colony ls counts those events in NSQ messages", "topic", Topic, "error", err)
 			}
 			r.refusedUntil = now.Add(refusedFor)
 		}
@@ -225,7 +229,7 @@ func (r *Reporter) report() {
 func (r *Reporter) send(n *broker.Node, body []byte) error {
 	if r.mustAsk {
 		// A refused publish would cost the connection that the events use. And an instance
-		// that may not read the tally could not keep it small.
+		// that may not read the reports could not summarize them.
 		tap, err := n.Tap(broker.Feed{Topic: Topic, Channel: channel})
 		if err != nil {
 			return err
@@ -239,7 +243,7 @@ func (r *Reporter) send(n *broker.Node, body []byte) error {
 	if _, err := n.Publish(wait.On(brief), Topic, broker.Message{Body: body}); err != nil || rand.N(checkEvery) > 0 {
 		return err
 	}
-	if d, clients, err := tallyOf(ctx, n); err == nil && clients == 0 && d.waiting > maxEntries {
+	if d, clients, err := reportQueue(ctx, n); err == nil && clients == 0 && d.waiting > maxEntries {
 		_, _, _ = summarize(ctx, r.cluster, n, nil) // a later report tries again
 	}
 	return nil

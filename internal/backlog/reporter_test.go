@@ -17,7 +17,7 @@ func TestBundlesOfDifferentSizesGetSpansOfTheirOwnUpToALimit(t *testing.T) {
 	}
 	add(1, 1, 999, 1000, 700, 2)
 	var got [][2]int
-	r.readGauges()
+	r.readCounters()
 	for _, s := range r.unsent[place{nil, "t"}] {
 		got = append(got, [2]int{s.Messages, s.Events})
 	}
@@ -26,8 +26,8 @@ func TestBundlesOfDifferentSizesGetSpansOfTheirOwnUpToALimit(t *testing.T) {
 	for range 1000 {
 		add(1, 1000)
 	}
-	r.readGauges()
+	r.readCounters()
 	all := r.unsent[place{nil, "t"}][len(got):]
-	assert.Len(t, all, maxCuts+1)
+	assert.Len(t, all, maxSplits+1)
 	assert.Equal(t, 1001000, all.latest(2000).Events)
 }

@@ -7,21 +7,21 @@ import (
 	"time"
 )
 
-// maxSpans bounds what is kept of one topic.
+// maxSpans is the most spans that a report has for one topic.
 const maxSpans = 64
 
 // A span is the messages that became ready for delivery in some period, on one topic of one
-// node. They are taken to be of one size, and evenly spread.
+// node. They are assumed to be of one size, and evenly spread over the period.
 type span struct {
 	From     int64 `json:"from"` // in Unix milliseconds
 	To       int64 `json:"to"`
 	Messages int   `json:"messages"`
 	Events   int   `json:"events"`
-	Bytes    int   `json:"bytes,omitempty"` // only in a report
-	// Guessed marks messages that nsqd has counted and no publisher has reported. Blind
-	// means that nothing told their size either.
-	Guessed bool `json:"guessed,omitempty"`
-	Blind   bool `json:"blind,omitempty"`
+	Bytes    int   `json:"bytes,omitempty"` // not in a summary
+	// Unreported marks messages that nsqd has counted and no publisher has reported. Events
+	// is then an estimate or, with SizeUnknown, one for each message.
+	Unreported  bool `json:"unreported,omitempty"`
+	SizeUnknown bool `json:"size_unknown,omitempty"`
 }
 
 func (s span) isValid() bool {
@@ -32,7 +32,7 @@ func (s span) plus(other span) span {
 	return span{
 		From: min(s.From, other.From), To: max(s.To, other.To),
 		Messages: s.Messages + other.Messages, Events: s.Events + other.Events, Bytes: s.Bytes + other.Bytes,
-		Guessed: s.Guessed || other.Guessed, Blind: s.Blind || other.Blind,
+		Unreported: s.Unreported || other.Unreported, SizeUnknown: s.SizeUnknown || other.SizeUnknown,
 	}
 }
 
@@ -44,14 +44,14 @@ func (s span) latest(n int) span {
 	return s
 }
 
-// spans are a topic's past, the latest first. They have no lock, clock or I/O of their own.
+// spans are what has been published on a topic, the latest first.
 type spans []span
 
 func (all spans) sort() {
 	slices.SortStableFunc(all, func(a, b span) int { return cmp.Compare(b.To, a.To) })
 }
 
-// latest sums up the last n messages. Those for which no span is left count as blind.
+// latest sums up the last n messages. Those that no span covers count as one event each.
 func (all spans) latest(n int) span {
 	sum := span{From: math.MaxInt64}
 	for _, s := range all {
@@ -60,13 +60,13 @@ func (all spans) latest(n int) span {
 		}
 	}
 	if rest := n - sum.Messages; rest > 0 {
-		sum = sum.plus(span{From: sum.From, Messages: rest, Events: rest, Guessed: true, Blind: true})
+		sum = sum.plus(span{From: sum.From, Messages: rest, Events: rest, Unreported: true, SizeUnknown: true})
 	}
 	return sum
 }
 
-// backlog converts a queue's depth. What is deferred is ready last, and what is in flight
-// was ready first.
+// backlog converts a queue's depth to events. It assumes that the latest messages are the
+// deferred ones, that the waiting ones came before them, and those in flight before that.
 func (all spans) backlog(d depth, now time.Time) (b Backlog) {
 	var whole span
 	for _, s := range all {
@@ -79,10 +79,10 @@ func (all spans) backlog(d depth, now time.Time) (b Backlog) {
 		switch later = sum; {
 		case messages == 0:
 			c.Precision = Exact
-		case sum.Blind:
+		case sum.SizeUnknown:
 			c.Precision = AtLeast
 		// nsqd keeps no order, so a count is certain only if any choice of messages gives it.
-		case !whole.Guessed && (whole.Events == whole.Messages || messages == whole.Messages):
+		case !whole.Unreported && (whole.Events == whole.Messages || messages == whole.Messages):
 			c.Precision = Exact
 		}
 		return c
@@ -95,7 +95,7 @@ func (all spans) backlog(d depth, now time.Time) (b Backlog) {
 	return b
 }
 
-// trim makes one span of those that lie before the last n messages.
+// trim joins into one the spans that are older than the last n messages.
 func (all spans) trim(n int) spans {
 	for i, s := range all {
 		if n <= 0 {
@@ -109,15 +109,15 @@ func (all spans) trim(n int) spans {
 	return all
 }
 
-// thin joins neighbours until there are at most limit. It first takes those that are close
-// for their age and alike in size, so that relative errors stay small.
-func (all spans) thin(limit int, now time.Time) spans {
+// compact joins neighbouring spans until there are at most limit. It prefers pairs that cover
+// a short period for their age and have bundles of like size, so that relative errors stay small.
+func (all spans) compact(limit int, now time.Time) spans {
 	cost := func(a, b span) float64 {
 		sum := a.plus(b)
 		age := math.Abs(float64(now.UnixMilli() - sum.To))
 		sizes := float64(a.Events) / float64(a.Messages) * float64(b.Messages) / float64(b.Events)
 		cost := float64(sum.To-sum.From+1) / (age + 1000) * max(sizes, 1/sizes)
-		if a.Guessed != b.Guessed {
+		if a.Unreported != b.Unreported {
 			cost *= 100
 		}
 		return cost
@@ -129,10 +129,10 @@ func (all spans) thin(limit int, now time.Time) spans {
 		}
 		// A round joins up to a quarter, so that the time stays near linear.
 		joins := min(len(all)-limit, len(all)/4+1)
-		dearest, kept := slices.Sorted(slices.Values(costs))[joins-1], all[:0]
+		maxCost, kept := slices.Sorted(slices.Values(costs))[joins-1], all[:0]
 		for i := 0; i < len(all); i++ {
 			s := all[i]
-			if joins > 0 && i < len(costs) && costs[i] <= dearest {
+			if joins > 0 && i < len(costs) && costs[i] <= maxCost {
 				i, joins, s = i+1, joins-1, s.plus(all[i+1])
 			}
 			kept = append(kept, s)

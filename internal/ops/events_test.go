@@ -81,7 +81,7 @@ func TestABacklogIsCountedInEventsWithoutTouchingIt(t *testing.T) {
 	assert.WithinRange(t, sub.Events.Since, start.Add(-time.Millisecond), time.Now())
 }
 
-func TestAPublisherThatMayNotUseTheTallyGoesOnWithoutIt(t *testing.T) {
+func TestAPublisherThatMayNotSendReportsGoesOnWithoutThem(t *testing.T) {
 	t.Parallel()
 	auth := testbed.NewAuthServer(t, map[string][]testbed.Authorization{"shop": {
 		{Topic: "^(roster|inbox|order)", Channels: []string{".*"}, Permissions: []string{"publish", "subscribe"}},
@@ -97,7 +97,7 @@ func TestAPublisherThatMayNotUseTheTallyGoesOnWithoutIt(t *testing.T) {
 	assert.NotContains(t, testbed.Topics(t, cluster.Node(0).HTTP), backlog.Topic)
 }
 
-func TestATallyOfManyReportsBecomesOneMessage(t *testing.T) {
+func TestManyReportsBecomeOneMessage(t *testing.T) {
 	t.Parallel()
 	s := &site{Cluster: testbed.NewCluster(t, 1, "--max-rdy-count=50"), t: t}
 	testbed.CreateChannel(t, s.Node(0).HTTP, space.Topic("order"), "billing")

@@ -17,8 +17,8 @@ import (
 // transient ends the names of what belongs to running instances.
 const transient = `\.colony-[0-9a-f]{16}(#ephemeral|\.transient)$`
 
-// tallyTopic is a topic that a service can do without.
-const tallyTopic = `^colony-internal\.tally\.colony-[0-9a-f]{16}$`
+// reportTopic is a topic that a service can do without.
+const reportTopic = `^colony-internal\.reports\.colony-[0-9a-f]{16}$`
 
 func mayPublish(topic string) testbed.Authorization {
 	return testbed.Authorization{Topic: topic, Channels: []string{".*"}, Permissions: []string{"publish"}}
@@ -50,7 +50,7 @@ func leastPrivilege() map[string]testbed.Authorization {
 // guardedWorld gives the secret "shop" some grants, and [secret] all of them.
 func guardedWorld(t *testing.T, grants map[string]testbed.Authorization, flags ...string) *world {
 	auth := testbed.NewAuthServer(t, map[string][]testbed.Authorization{
-		"shop": append(slices.Collect(maps.Values(grants)), mayPublish(tallyTopic), maySubscribe(tallyTopic, `^tally$`)), secret: testbed.AllowAll(),
+		"shop": append(slices.Collect(maps.Values(grants)), mayPublish(reportTopic), maySubscribe(reportTopic, `^reports$`)), secret: testbed.AllowAll(),
 	})
 	return newWorld(t, 1, append(flags, auth.Flag())...)
 }

@@ -53,7 +53,7 @@ func TestWhatDeadInstancesLeaveIsRemovedAndNothingElse(t *testing.T) {
 		testbed.CreateChannel(t, w.Node(0).HTTP, "inbox.transient", "foreign.transient")
 		// This replica stays, and with it the topics of its service.
 		w.open("app").handle("job", nil, colony.Broadcast())
-		testbed.CreateChannel(t, w.Node(0).HTTP, backlog.Topic, "tally") // which may appear at any time
+		testbed.CreateChannel(t, w.Node(0).HTTP, backlog.Topic, "reports") // which may appear at any time
 		before := lasting(testbed.Stats(t, w.Node(0).HTTP))
 
 		for i := range pairs {

@@ -13,44 +13,44 @@ import (
 )
 
 const (
-	channel = "tally"
-	// readTimeout bounds the wait for other readers, and for the tally itself.
+	channel = "reports"
+	// readTimeout bounds the wait for other readers, and for the reports themselves.
 	readTimeout = 2 * time.Second
 	// maxHeld is the RDY count of a reader, if nsqd allows it.
 	maxHeld = 2500
 )
 
-// summarize replaces a node's tally by a summary. It returns that, and the statistics that
+// summarize replaces a node's reports by a summary. It returns that, and the statistics that
 // go with it.
-func summarize(ctx context.Context, cluster *broker.Cluster, n *broker.Node, wanted []string) (book, map[string]broker.TopicStats, error) {
+func summarize(ctx context.Context, cluster *broker.Cluster, n *broker.Node, wanted []string) (report, map[string]broker.TopicStats, error) {
 	// The limit is not on the requests, since one that times out marks its node as stalled.
-	patience, cancel := context.WithTimeout(ctx, readTimeout)
+	limited, cancel := context.WithTimeout(ctx, readTimeout)
 	defer cancel()
 	r := &reader{node: n}
-	if err := r.open(ctx, patience); err != nil {
-		return book{}, nil, err
+	if err := r.open(ctx, limited); err != nil {
+		return report{}, nil, err
 	}
 	defer r.tap.Close() // which puts back what is not finished
-	entries, held, err := r.readAll(ctx, patience)
+	entries, held, err := r.readAll(ctx, limited)
 	if err != nil {
-		return book{}, nil, err
+		return report{}, nil, err
 	}
 	topics, err := topicsOf(ctx, n)
 	if err != nil {
-		return book{}, nil, err
+		return report{}, nil, err
 	}
-	b, now := merge(entries, n.Run().Started), time.Now()
-	b.reconcile(topics, wanted, now)
+	summary, now := merge(entries, n.Run().Started), time.Now()
+	summary.reconcile(topics, wanted, now)
 	r.tap.SetReady(0)
-	if _, err := n.Publish(wait.On(patience), Topic, broker.Message{Body: b.encode(cluster.MaxMessage(), now)}); err == nil {
+	if _, err := n.Publish(wait.On(limited), Topic, broker.Message{Body: summary.encode(cluster.MaxMessage(), now)}); err == nil {
 		for _, m := range held {
 			m.Finish()
 		}
 	}
-	return b, topics, nil
+	return summary, topics, nil
 }
 
-// A reader takes the whole tally of one node.
+// A reader takes all the reports of one node.
 type reader struct {
 	node *broker.Node
 	tap  *broker.Tap
@@ -61,20 +61,20 @@ type reader struct {
 }
 
 // open returns once it is the channel's only client. Two that meet both try again.
-func (r *reader) open(ctx, patience context.Context) (err error) {
+func (r *reader) open(ctx, limited context.Context) (err error) {
 	for failures := 0; ; failures++ {
 		if r.tap, err = r.node.Tap(broker.Feed{Topic: Topic, Channel: channel, Receive: r.receive}); err != nil {
 			return err
 		}
-		_, clients, err := tallyOf(ctx, r.node)
+		_, clients, err := reportQueue(ctx, r.node)
 		if err == nil && clients == 1 {
 			return nil
 		}
 		if r.tap.Close(); err != nil {
 			return err
 		}
-		if !wait.Sleep(patience, wait.Backoff(20*time.Millisecond, readTimeout/8, failures), nil) {
-			return patience.Err()
+		if !wait.Sleep(limited, wait.Backoff(20*time.Millisecond, readTimeout/8, failures), nil) {
+			return limited.Err()
 		}
 	}
 }
@@ -91,11 +91,11 @@ func (r *reader) receive(link *broker.Link, m *nsq.Message) {
 }
 
 // readAll returns once nsqd has nothing but what the reader holds.
-func (r *reader) readAll(ctx, patience context.Context) ([]entry, []*nsq.Message, error) {
+func (r *reader) readAll(ctx, limited context.Context) ([]entry, []*nsq.Message, error) {
 	r.tap.SetReady(maxHeld)
 	// One look is not enough, since nsqd does not count a message that it is moving.
-	for looks, drained := 0, false; wait.Sleep(patience, wait.Backoff(time.Millisecond, readTimeout/20, looks/4), nil); looks++ {
-		d, _, err := tallyOf(ctx, r.node)
+	for looks, drained := 0, false; wait.Sleep(limited, wait.Backoff(time.Millisecond, readTimeout/20, looks/4), nil); looks++ {
+		d, _, err := reportQueue(ctx, r.node)
 		if err != nil {
 			return nil, nil, err
 		}
@@ -107,10 +107,11 @@ func (r *reader) readAll(ctx, patience context.Context) ([]entry, []*nsq.Message
 			return entries, held, nil
 		}
 	}
-	return nil, nil, patience.Err()
+	return nil, nil, limited.Err()
 }
 
-func tallyOf(ctx context.Context, n *broker.Node) (d depth, clients int, err error) {
+// reportQueue returns the depth of the report topic, and the number of its readers.
+func reportQueue(ctx context.Context, n *broker.Node) (d depth, clients int, err error) {
 	t, _, err := n.Queue(ctx, Topic, channel)
 	if len(t.Channels) == 0 {
 		return depthOf(t, ""), 0, err

@@ -11,7 +11,7 @@ import (
 	"github.com/colonymq/colony/internal/broker"
 )
 
-// A model is one topic of an nsqd, with its tally.
+// A model is one topic of an nsqd, with its reports.
 type model struct {
 	now     time.Time
 	started int64
@@ -22,14 +22,14 @@ type model struct {
 func newModel() *model { return &model{now: time.Unix(1e9, 0), started: 1e9} }
 
 // publish counts messages in nsqd, and returns the function that reports them.
-func (m *model) publish(messages, events int) (report func()) {
+func (m *model) publish(messages, events int) (send func()) {
 	m.now = m.now.Add(time.Second)
 	s := span{From: m.now.UnixMilli(), To: m.now.UnixMilli(), Messages: messages, Events: events, Bytes: 100 * events}
 	m.stats.Messages, m.stats.Bytes = m.stats.Messages+s.Messages, m.stats.Bytes+s.Bytes
-	return func() { m.put(book{Topics: map[string]account{"t": {Spans: spans{s}}}}) }
+	return func() { m.put(report{Topics: map[string]history{"t": {Spans: spans{s}}}}) }
 }
 
-func (m *model) put(b book) {
+func (m *model) put(b report) {
 	m.now = m.now.Add(time.Microsecond)
 	m.entries = append(m.entries, entry{m.now.UnixNano(), b.encode(1<<20, m.now)})
 }
@@ -55,19 +55,19 @@ func TestACountIsExactOnlyIfTheOrderCannotMatter(t *testing.T) {
 	assert.Equal(t, Count{3, Exact}, m.look(depth{waiting: 3}).Waiting)
 }
 
-func TestUnreportedMessagesAreGuessedUntilTheirReportComes(t *testing.T) {
+func TestUnreportedMessagesAreEstimatedUntilTheirReportComes(t *testing.T) {
 	m := newModel()
-	report := m.publish(2, 500)
+	send := m.publish(2, 500)
 	assert.Equal(t, Count{2, AtLeast}, m.look(depth{waiting: 2}).Waiting)
-	report()
+	send()
 	assert.Equal(t, Count{500, Exact}, m.look(depth{waiting: 2}).Waiting)
-	report = m.publish(1, 300)
+	send = m.publish(1, 300)
 	assert.Equal(t, Count{800, Estimate}, m.look(depth{waiting: 3}).Waiting)
-	report()
+	send()
 	assert.Equal(t, Count{800, Exact}, m.look(depth{waiting: 3}).Waiting)
 }
 
-func TestTheTallyOutlivesRestartsAndInterruptedReaders(t *testing.T) {
+func TestReportsOutliveRestartsAndInterruptedReaders(t *testing.T) {
 	m := newModel()
 	m.publish(2, 500)()
 	unfinished := m.entries
@@ -78,7 +78,28 @@ func TestTheTallyOutlivesRestartsAndInterruptedReaders(t *testing.T) {
 	m.started, m.stats = m.now.Unix(), broker.TopicStats{}
 	assert.Equal(t, Backlog{Waiting: Count{507, Exact}, Since: time.Unix(1e9+1, 0)}, m.look(depth{waiting: 3}))
 	m.publish(1, 7)
-	assert.Equal(t, Count{514, Estimate}, m.look(depth{waiting: 4}).Waiting)
+	assert.Equal(t, Count{508, AtLeast}, m.look(depth{waiting: 4}).Waiting)
+}
+
+// Such messages are dated to when they are noticed. As an estimate, that would pass an old
+// backlog off as a new one.
+func TestMessagesThatNobodyIsAboutToReportGiveALowerBound(t *testing.T) {
+	m := newModel()
+	m.publish(1000, 1000) // by another NSQ client, and since consumed
+	m.publish(2, 500)()
+	m.now = m.now.Add(time.Hour)
+	assert.Equal(t, Count{2, AtLeast}, m.look(depth{waiting: 2}).Waiting)
+}
+
+func TestALookBeforeAPublishersFirstReportLeavesNoLowerBound(t *testing.T) {
+	m := newModel()
+	m.publish(2, 200)
+	began := m.now.UnixMilli()
+	assert.Equal(t, Count{2, AtLeast}, m.look(depth{waiting: 2}).Waiting)
+	m.publish(2, 200)
+	m.put(report{Topics: map[string]history{"t": {Spans: spans{{From: began, To: m.now.UnixMilli(), Messages: 4, Events: 400, Bytes: 40000}}}}})
+	m.publish(2, 200)
+	assert.Equal(t, Count{600, Estimate}, m.look(depth{waiting: 6}).Waiting)
 }
 
 func TestALongBacklogIsWithinATenthAndItsSummarySmall(t *testing.T) {
