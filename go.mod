@@ -18,7 +18,7 @@ require (
 	go.opentelemetry.io/otel/trace v1.22.0
 	go.uber.org/goleak v1.3.0
 	golang.org/x/mod v0.21.0
-	golang.org/x/term v0.25.0
+	golang.org/x/term v0.1.0
 	golang.org/x/text v0.3.8
 )
 
