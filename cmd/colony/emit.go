@@ -80,13 +80,20 @@ func (e *emitCmd) Run(ctx context.Context, con *console, conn *connection) error
 		return nil
 	}
 	if e.Lines {
-		start := time.Now()
+		start, unsure := time.Now(), false
 		lines, err := newInput(ctx, con, conn).lines(ctx, func(payloads [][]byte) error {
 			con.progressf("Sent %s", count(sent, "event"))
-			return send(payloads)
+			err := send(payloads)
+			unsure = err != nil
+			return err
 		})
 		if err != nil {
-			con.notef("nsqd accepted the first %s; some later ones may have been sent too.", count(lines, "line"))
+			if sent > 0 {
+				con.notef("nsqd accepted the first %s.", count(lines, "line"))
+			}
+			if unsure {
+				con.notef("Some lines from line %d on may have been sent all the same.", lines+1)
+			}
 			return err
 		}
 		skipped := ""

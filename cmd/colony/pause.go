@@ -27,7 +27,7 @@ func (p *pauseCmd) Run(ctx context.Context, con *console, conn *connection) erro
 type resumeCmd struct{ target }
 
 func (*resumeCmd) Help() string {
-	return `It ends a pause, whether that was made with colony pause or in nsqadmin.
+	return `It ends a pause, whether that was made with colony pause or by pausing the service's channel in nsqadmin.
 
 Examples:
 
@@ -57,6 +57,9 @@ func setPaused(ctx context.Context, con *console, conn *connection, f ops.Filter
 		if con.json {
 			con.encode(map[string]any{"service": f.Service, "content_type": contentType, "paused": paused})
 		}
+	}
+	if topics := s.PausedTopics(f); len(topics) > 0 && !paused {
+		return fmt.Errorf("the handlers are not paused now, but nsqd holds back the paused topic %s from all its subscribers; unpause the topic in nsqadmin", quoted(topics))
 	}
 	verb, what := "Resumed", fmt.Sprintf("%q in %q", f.ContentType, f.Service)
 	if paused {

@@ -73,6 +73,7 @@ func (w *world) startCluster(args []string) {
 		}
 	})
 	w.ts.Setenv("COLONY_LOOKUPD", w.cluster.Lookupd())
+	w.ts.Setenv("NSQD0", w.cluster.NSQD()[0])
 	w.ts.Setenv("NSQD", strings.Join(w.cluster.NSQD(), ","))
 }
 

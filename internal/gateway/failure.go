@@ -41,8 +41,6 @@ func failureOf(err error) *failure {
 		return &failure{http.StatusServiceUnavailable, "paused", text}
 	case errors.Is(err, colony.ErrNoResponders):
 		return &failure{http.StatusServiceUnavailable, "no_responders", text}
-	case errors.Is(err, colony.ErrPaused):
-		return &failure{http.StatusServiceUnavailable, "paused", text}
 	case errors.Is(err, colony.ErrTooLarge):
 		return &failure{http.StatusRequestEntityTooLarge, "too_large", text}
 	}

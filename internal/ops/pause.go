@@ -26,6 +26,17 @@ func (s *Survey) Paused(service, contentType string) bool {
 	return latest.Paused()
 }
 
+// PausedTopics returns the NSQ topics that are paused on some node, of those from which the
+// selected handlers read. A resume leaves them so, since other services may read them too.
+func (s *Survey) PausedTopics(f Filter) (topics []string) {
+	for _, q := range s.Queues {
+		if q.topicPaused && !q.Dead && f.matches(q) {
+			topics = addSorted(topics, q.Topic)
+		}
+	}
+	return topics
+}
+
 // handlers returns what a filter selects of a service's subscriptions, live or not, sorted.
 func (s *Survey) handlers(f Filter) []wire.Sub {
 	var subs []wire.Sub
@@ -61,7 +72,7 @@ func (c *Client) SetPaused(ctx context.Context, s *Survey, f Filter, paused bool
 	known := slices.ContainsFunc(s.Members, func(m *roster.Member) bool { return m.Name == f.Service }) || len(s.UnrecognisedQueues(f.Service)) > 0
 	switch {
 	case len(command.Subs) > 0, command.Whole && known:
-	case board.Has(ctx, f.ContentType): // as of a multicast handler that is down
+	case board.Has(ctx, f.ContentType): // only its markers tell of a multicast handler that is down
 		if !command.Whole {
 			command.Subs = []wire.Sub{{ContentType: f.ContentType}}
 		}

@@ -53,6 +53,8 @@ type Queue struct {
 	answered map[*broker.Node]bool // the nodes that the survey has counted
 	copies   *Queue                // the same channel of the twin, or nil
 	onlyTwin bool                  // the channel exists on the twin alone
+
+	topicPaused bool // on some node
 }
 
 // A Survey is a snapshot of the live instances and of the queues in NSQ.
@@ -196,6 +198,7 @@ func (c *Client) listQueues(ctx context.Context, nodes []*broker.Node, answered 
 				q.add(count)
 				q.Clients += channel.Clients
 				q.Paused = q.Paused || channel.Paused || topic.Paused
+				q.topicPaused = q.topicPaused || topic.Paused
 				q.nodes[n] = count.Total()
 			}
 		}
