@@ -271,6 +271,55 @@ func TestShutdownWithTheDatabaseDownLeavesTheEventsToTheNextReplica(t *testing.T
 	assert.LessOrEqual(t, countRetried(got), int(down.runs.Load()))
 }
 
+func TestOneBadEventDoesNotStopAMulticastBatchAtShutdown(t *testing.T) {
+	c := newCluster(t)
+	const total = 1000 // so the runs that have the first event fail ten times in a row
+	store, shop := c.Service("store", new(journal).attach), c.Service("shop")
+	db := insert(t, store, 2*total, time.Hour, func(_ context.Context, ms []colony.Message) error {
+		if slices.Contains(payloads(ms), "0") {
+			return errDatabase
+		}
+		return nil
+	}, colony.Broadcast(), colony.Concurrency(1))
+	letters := record(t, shop, colony.DeadLetters("store", "row"))
+	publish(t, shop, numbered("row", total)...)
+
+	require.NoError(t, store.Shutdown(within(t, patience)))
+
+	assertSamePayloads(t, []string{"0"}, letters.await(t, 1))
+	assertSamePayloads(t, numbers(total)[1:], slices.Concat(db.await(t, 0)...))
+}
+
+func TestShutdownWithTheDatabaseDownMakesDeadLettersOfAMulticastBatch(t *testing.T) {
+	c := newCluster(t)
+	const total = 1000
+	store, shop := c.Service("store", new(journal).attach), c.Service("shop")
+	insert(t, store, 2*total, time.Hour, func(context.Context, []colony.Message) error { return errDatabase }, colony.Broadcast())
+	letters := record(t, shop, colony.DeadLetters("store", "row"))
+	publish(t, shop, numbered("row", total)...)
+
+	require.NoError(t, store.Shutdown(within(t, patience)))
+
+	assertSamePayloads(t, numbers(total), letters.await(t, total))
+}
+
+func TestAReplicaWhoseWorkersAllHangLeavesItsBatchesToAnother(t *testing.T) {
+	c := newCluster(t)
+	const total = 10
+	gate, _ := newGate(t)
+	hung := insert(t, c.Service("store", new(journal).attach, withTimeout(2*time.Second)), total, time.Hour, func(context.Context, []colony.Message) error {
+		<-gate
+		return nil
+	}, colony.Concurrency(1), colony.Timeout(time.Millisecond))
+	publish(t, c.Service("shop"), numbered("row", total)...)
+	eventually(t, func() bool { return hung.runs.Load() > 0 }, "a batch runs")
+
+	got := slices.Concat(insert(t, c.Service("store"), total, 0, nil).await(t, total)...)
+
+	assertSamePayloads(t, numbers(total), got)
+	assert.Zero(t, countRetried(got))
+}
+
 func TestABatchThatOutlastsShutdownMovesWithoutUsingAttempts(t *testing.T) {
 	c := newCluster(t)
 	store := c.Service("store")

@@ -81,6 +81,22 @@ func TestARunThatExceedsItsTimeLimitIsAFailedAttempt(t *testing.T) {
 	}
 }
 
+func TestAHandlerThatHangsPastItsTimeLimitDoesNotHoldUpADrain(t *testing.T) {
+	c := newCluster(t)
+	worker, client := c.Service("worker", new(journal).attach, withTimeout(time.Hour)), c.Service("client")
+	gate, _ := newGate(t)
+	opts := []colony.Option{colony.Timeout(time.Millisecond), colony.Retry(1, 0)}
+	handle(t, worker, "job", hang(gate), opts...)
+	insert(t, worker, 1, 0, func(context.Context, []colony.Message) error { <-gate; return nil }, opts...)
+	publish(t, client, message("job", ""), message("row", ""))
+	for _, contentType := range []string{"job", "row"} {
+		record(t, client, colony.DeadLetters("worker", contentType)).await(t, 1)
+	}
+
+	require.NoError(t, receive(t, background(func() error { return worker.Unhandle(t.Context(), "job") })))
+	require.NoError(t, receive(t, background(func() error { return worker.Shutdown(t.Context()) })))
+}
+
 func TestEventsGoOnPastThoseThatHang(t *testing.T) {
 	c := newCluster(t)
 	worker, done := c.Service("worker", new(journal).attach), newRecorder()

@@ -146,6 +146,11 @@ func (bt *batcher) handBack(b *batch) {
 	bt.sub.queue.batched.Add(-int64(weightOf(b.jobs)))
 }
 
+// own reports whether a batch has an event that only this instance can handle.
+func (b *batch) own() bool {
+	return slices.ContainsFunc(b.jobs, func(job *Job) bool { return job.bundle.own() })
+}
+
 // movable reports whether handing a batch back would cost none of its events an attempt.
 func (b *batch) movable() bool {
 	return !slices.ContainsFunc(b.jobs, func(job *Job) bool { return job.bundle.oversize })

@@ -29,7 +29,7 @@ type batcher struct {
 	narrowing narrowing
 	running   int
 	lastSize  int  // of the open batch when it last started
-	jammed    bool // the open batch has been handed back, and no run has ended since
+	jammed    bool // batches have been handed back for lack of a worker; none is gathered until a run ends
 	draining  bool
 	stopped   bool
 	halted    bool
@@ -135,8 +135,10 @@ func (bt *batcher) advance() {
 		b.readyAt = now
 	}
 	var start, leave []*batch
-	if bt.draining { // it cannot wait for a database to come back
-		leave = n.remove(func(part *batch) bool { return n.paced() || part.due.After(now) })
+	if bt.draining {
+		// A drain cannot wait for a database to come back. Events that no other replica can take
+		// would become dead letters, so they leave only when bad events are an unlikely cause.
+		leave = n.remove(func(part *batch) bool { return part.due.After(now) || n.outage() || n.paced() && !part.own() })
 	}
 	if bt.halted {
 		leave = append(leave, bt.evict()...)
@@ -209,14 +211,15 @@ func (bt *batcher) poll() {
 	waiting, saturated := q.intake()
 	starved := !waiting && (saturated || bt.sub.credit.Used() >= window.MaxHeld)
 	now, shared := time.Now(), q.shared && !q.alone()
+	hung := shared && bt.pool.hung()
 
 	var leave []*batch
 	bt.mu.Lock()
 	switch b := bt.open; {
 	case b == nil:
 	case b.readyAt.IsZero():
-		// What has arrived already still joins it. If nothing more can arrive before it
-		// has run, there is no point in waiting. That must show twice, as RDY may be rising.
+		// A batch that is due still takes the events that have arrived. One that is not due runs
+		// early if NSQ will deliver no more until it has. Two polls must find that, as RDY may be rising.
 		growing, starved := waiting && len(b.jobs) > b.polled, starved && bt.running == 0
 		if bt.isDue(b, now) && !growing || starved && b.starved {
 			b.readyAt = now
@@ -226,7 +229,10 @@ func (bt *batcher) poll() {
 		leave, bt.open, bt.jammed = append(leave, b), nil, true
 		defer bt.room.Broadcast()
 	}
-	if q.shared && bt.narrowing.paced() { // another replica may be well, and later events may be good
+	if hung && bt.running == bt.pool.workers { // perhaps no worker will ever be free again
+		leave, bt.jammed = append(leave, bt.evict()...), true
+		defer bt.room.Broadcast()
+	} else if q.shared && bt.narrowing.paced() { // another replica may be well, and later events may be good
 		leave = append(leave, bt.narrowing.remove(func(part *batch) bool {
 			return now.Sub(part.due) > loneHandBackAfter && part.movable()
 		})...)

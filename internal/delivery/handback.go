@@ -152,9 +152,10 @@ func (q *queue) awaitSettled(l wait.Limit) error {
 	return q.await(l, func() bool { return len(q.bundles) == 0 })
 }
 
-// awaitStopped returns, after stop, once the workers have ended too.
+// awaitStopped returns, after stop, once the workers have ended too, except those whose run
+// has been abandoned.
 func (q *queue) awaitStopped(l wait.Limit) error {
-	return q.await(l, func() bool { return len(q.bundles)+q.running == 0 })
+	return q.await(l, func() bool { return len(q.bundles) == 0 && q.running == q.abandoned })
 }
 
 func (q *queue) await(l wait.Limit, done func() bool) error {

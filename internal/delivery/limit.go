@@ -72,16 +72,18 @@ type slot struct {
 type phase int8
 
 const (
-	vacant phase = iota // it has no worker
-	resting
-	begun // it has a run, which inspect has not seen yet
-	seen
-	overdue
+	vacant    phase = iota // it has no worker
+	resting                // its worker has no run
+	begun                  // it has a run, which inspect has not seen yet
+	seen                   // the run is within its time limit
+	overdue                // the run's context has ended
+	abandoned              // nothing waits for the run any more
 )
 
 // slots is the part of a queue that watches its runs. The queue's lock guards it.
 type slots struct {
 	all, free []*slot
+	abandoned int         // how many are in that phase
 	watcher   *time.Timer // nil unless it is running
 }
 
@@ -104,8 +106,11 @@ func (q *queue) occupy() (s *slot) {
 
 // endRun says that a slot's handler has returned.
 func (q *queue) endRun(s *slot) {
-	if s.phase == overdue {
+	if s.phase >= overdue {
 		s.ctx, s.cancel = context.WithCancelCause(s.base)
+		if s.phase == abandoned {
+			q.abandoned--
+		}
 	}
 	s.phase = resting
 }
@@ -129,11 +134,11 @@ func (q *queue) runWatch() {
 type finding struct {
 	cancel  []context.CancelCauseFunc
 	abandon []task
-	stalled int // the number of runs that have lasted for the patience
+	stalled int // the number of runs that have lasted for stuckAfter
 }
 
 // inspect advances the phase of each run.
-func (ss *slots) inspect(now time.Time, limit, patience time.Duration) (f finding) {
+func (ss *slots) inspect(now time.Time, limit, stuckAfter time.Duration) (f finding) {
 	for _, s := range ss.all {
 		switch {
 		case s.phase == begun:
@@ -141,11 +146,12 @@ func (ss *slots) inspect(now time.Time, limit, patience time.Duration) (f findin
 		case s.phase == seen && now.Sub(s.since) >= limit:
 			s.phase, s.ended = overdue, now
 			f.cancel = append(f.cancel, s.cancel)
-		case s.phase == overdue && now.Sub(s.ended) >= abandonAfter && s.task.job != nil:
+		case s.phase == overdue && now.Sub(s.ended) >= abandonAfter:
 			f.abandon = append(f.abandon, s.task)
-			s.task = task{}
+			s.phase, s.task = abandoned, task{}
+			ss.abandoned++
 		}
-		if s.phase >= seen && now.Sub(s.since) >= patience {
+		if s.phase >= seen && now.Sub(s.since) >= stuckAfter {
 			f.stalled++
 		}
 	}
@@ -156,7 +162,7 @@ func (ss *slots) inspect(now time.Time, limit, patience time.Duration) (f findin
 func (sub *Subscription) watch(q *queue) {
 	limit, now := sub.limit(), time.Now()
 	q.mu.Lock()
-	f := q.inspect(now, limit, sub.patience())
+	f := q.inspect(now, limit, sub.stuckAfter())
 	q.unlock()
 	for _, cancel := range f.cancel {
 		cancel(timeLimit(limit))
@@ -169,7 +175,7 @@ func (sub *Subscription) watch(q *queue) {
 	case q.stalled.Swap(stalled) == stalled:
 	case stalled:
 		sub.engine.Logger.Error("colony: a handler is stuck; all its workers are busy, and none has finished",
-			"content_type", sub.contentType, "workers", q.workers, "for", sub.patience())
+			"content_type", sub.contentType, "workers", q.workers, "for", sub.stuckAfter())
 	default:
 		sub.engine.Logger.Info("colony: a handler that was stuck is running again", "content_type", sub.contentType)
 	}
@@ -192,9 +198,16 @@ func (sub *Subscription) limit() time.Duration {
 	return shortOf(maxHold)
 }
 
-// patience returns how long all workers may be busy before that counts as a fault.
-func (sub *Subscription) patience() time.Duration {
+// stuckAfter returns how long all workers may be busy before that counts as a fault.
+func (sub *Subscription) stuckAfter() time.Duration {
 	return max(sub.engine.Timeout, sub.options.Timeout)
+}
+
+// hung reports whether the queue is stalled, and every one of its runs has been abandoned.
+func (q *queue) hung() bool {
+	q.mu.Lock()
+	defer q.unlock()
+	return q.stalled.Load() && q.abandoned == q.workers
 }
 
 // stallErr returns an error while all workers are stuck.
@@ -206,7 +219,7 @@ func (sub *Subscription) stallErr() error {
 	if !q.stalled.Load() || sub.ctx.Err() != nil {
 		return nil
 	}
-	return fmt.Errorf("the handler of %.200q is stuck: all %d of its workers are busy, and none has finished for %v", sub.contentType, q.workers, sub.patience())
+	return fmt.Errorf("the handler of %.200q is stuck: all %d of its workers are busy, and none has finished for %v", sub.contentType, q.workers, sub.stuckAfter())
 }
 
 // abandonRun fails the events of a run whose handler has not returned.

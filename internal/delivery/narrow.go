@@ -10,10 +10,12 @@ import (
 const (
 	// freeFailures is how many runs may fail in a row before the next ones are spaced out.
 	freeFailures = 8
+	// outageFailures is more than a few bad events cause in a row, even in the largest batch.
+	outageFailures = 24
 	// The pause between such runs grows to the first delay of a retry, within these bounds.
 	minPause, maxPause = 25 * time.Millisecond, time.Second
-	// maxExcused bounds narrowing.excused, which is left over when retries succeed or run elsewhere.
-	maxExcused = 1 << 18
+	// maxExpected bounds narrowing.expected, which retries that succeed or run elsewhere do not use up.
+	maxExpected = 1 << 18
 )
 
 // narrowing decides which batch runs next, and when. It has no lock, clock or I/O.
@@ -32,10 +34,10 @@ type narrowing struct {
 	parts    []*batch
 	events   int       // in parts
 	failures int       // since the last success
-	probes   int       // runs since the last success that have waited for a pause; two double it
+	probes   int       // runs since the last success that have waited for a pause; the pause doubles with every second one
 	last     time.Time // of the last failure, or of a start since then
 	alone    int       // events that have used their first attempt since the last success
-	excused  int       // how many more runs of retries are expected to fail
+	expected int       // how many more runs of retries are expected to fail
 }
 
 func newNarrowing(o Options) narrowing {
@@ -43,13 +45,13 @@ func newNarrowing(o Options) narrowing {
 }
 
 func (n *narrowing) succeeded() {
-	n.excused = min(n.excused+2*n.retries*min(n.alone, maxExcused), maxExcused) // a retry takes up to two runs
+	n.expected = min(n.expected+2*n.retries*min(n.alone, maxExpected), maxExpected) // a retry takes up to two runs
 	n.failures, n.probes, n.alone = 0, 0, 0
 }
 
-// excuses reports whether a batch is expected to fail.
-func (n *narrowing) excuses(b *batch) bool {
-	if b == nil || n.excused == 0 {
+// expectsFailure reports whether a batch is expected to fail.
+func (n *narrowing) expectsFailure(b *batch) bool {
+	if b == nil || n.expected == 0 {
 		return false
 	}
 	if b.part { // halves has set the retries apart
@@ -62,8 +64,8 @@ func (n *narrowing) excuses(b *batch) bool {
 func (n *narrowing) failed(b *batch, err error, now time.Time) {
 	switch {
 	case errors.As(err, new(Permanent)): // that blames an event, and not the database
-	case n.excuses(b):
-		n.excused--
+	case n.expectsFailure(b):
+		n.expected--
 	case len(b.jobs) == 1 && !b.jobs[0].failedBefore():
 		n.alone++
 		fallthrough
@@ -102,6 +104,9 @@ func (j *Job) failedBefore() bool { return j.bundle.Attempts > 0 }
 // paced reports whether runs are being spaced out.
 func (n *narrowing) paced() bool { return n.failures > freeFailures }
 
+// outage reports whether so many runs have failed that the next is unlikely to succeed.
+func (n *narrowing) outage() bool { return n.failures > outageFailures }
+
 // resumeAt returns the earliest time for the next run.
 func (n *narrowing) resumeAt() time.Time {
 	if !n.paced() {
@@ -110,11 +115,11 @@ func (n *narrowing) resumeAt() time.Time {
 	return n.last.Add(min(time.Millisecond<<min(n.probes/2, 16), n.longestPause))
 }
 
-// next returns the batch to run now, or nil. That may be fresh, which is a batch that has
-// not run yet, or nil.
+// next returns the batch to run now, or nil. It chooses among the parts and fresh, which is
+// a batch that has not run yet, or nil.
 func (n *narrowing) next(fresh *batch, now time.Time) (b *batch) {
 	if now.Before(n.resumeAt()) {
-		if b = n.take(now, n.excuses, smaller); b == nil && n.excuses(fresh) {
+		if b = n.take(now, n.expectsFailure, smaller); b == nil && n.expectsFailure(fresh) {
 			return fresh
 		}
 		return b
@@ -122,13 +127,13 @@ func (n *narrowing) next(fresh *batch, now time.Time) (b *batch) {
 	if !n.paced() {
 		return cmp.Or(n.take(now, nil, smaller), fresh)
 	}
-	// The smallest part is the nearest to a bad event. But if there are many of those,
-	// good events must not wait until all are found.
+	// The smallest part is the quickest way to find a bad event. But good events must not wait
+	// until all of those are found, so the fresh batch and the largest part take turns with it.
 	switch turn := n.probes % 3; {
 	case turn == 0 && fresh != nil:
 		b = fresh
 	case turn == 1:
-		b = cmp.Or(n.take(now, nil, moreHopeful), fresh)
+		b = cmp.Or(n.take(now, nil, largerWithoutRetries), fresh)
 	default:
 		b = cmp.Or(n.take(now, nil, smaller), fresh)
 	}
@@ -140,7 +145,8 @@ func (n *narrowing) next(fresh *batch, now time.Time) (b *batch) {
 
 func smaller(a, b *batch) bool { return len(a.jobs) < len(b.jobs) }
 
-func moreHopeful(a, b *batch) bool {
+// largerWithoutRetries prefers a part that has no retries in it, and then the larger one.
+func largerWithoutRetries(a, b *batch) bool {
 	if failed := b.jobs[0].failedBefore(); failed != a.jobs[0].failedBefore() {
 		return failed
 	}
