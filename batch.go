@@ -20,7 +20,8 @@ import (
 // a dead letter. While no run succeeds, as when a database is down, the runs slow
 // down to one per second, or per first delay of [Retry] if that is shorter. A long
 // series of bad events looks the same, so report those with a [Permanent] error,
-// which does not slow the runs. [RetryAfter] delays the parts.
+// which does not slow the runs. [RetryAfter] delays both halves, so it suits a
+// destination that is busy, and not one bad event.
 //
 // A batch runs early if it holds 128 MiB, or if NSQ would deliver no more before
 // it has run. A request for the content type gets an [Error] with the code

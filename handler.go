@@ -49,8 +49,8 @@ func Retry(attempts int, base time.Duration) Option {
 
 // Timeout limits one run of an event handler, or of a batch. After d its context
 // ends, and the run counts as a failed attempt, whatever it returns. A handler
-// that has not returned a second or so later is not waited for, but keeps its
-// share of [Concurrency] until it does.
+// that has not returned a second or so later is not waited for, not even by
+// Shutdown, but keeps its share of [Concurrency] until it does.
 //
 // The default, for which 0 stands, is just under nsqd's --max-msg-timeout (15
 // minutes); d may be longer than that. A request has its caller's deadline instead.
@@ -92,8 +92,7 @@ func newOptions(opts []Option) (options, error) {
 //
 // For a request, ctx has the caller's deadline, and ends if the caller cancels. For
 // a cached query, which others may be waiting for, it lasts at least Config.Timeout.
-// Pass it on to nested calls. An error or panic goes to the
-// caller, and is not retried.
+// Pass it on to nested calls. An error or panic goes to the caller, and is not retried.
 func (s *Service) Handle(contentType string, f Func, opts ...Option) error {
 	if f == nil {
 		return s.failure("handle", contentType, errNilHandler)
