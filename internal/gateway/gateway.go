@@ -98,7 +98,9 @@ func Serve(ctx context.Context, l net.Listener, s *colony.Service, c Config) err
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), c.Timeout+2*c.ClientTimeout)
 	defer cancel()
 	err := server.Shutdown(ctx)
-	<-failed // it is http.ErrServerClosed
+	if served := <-failed; !errors.Is(served, http.ErrServerClosed) {
+		return served
+	}
 	if err != nil {
 		return fmt.Errorf("some requests were still in progress: %w", err)
 	}

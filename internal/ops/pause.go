@@ -67,12 +67,12 @@ func (s *Survey) handlers(f Filter) []wire.Sub {
 // types that it has found. It waits until the service's live replicas say that they know. It
 // succeeds if any nsqd has recorded the change, since the replicas bring the others up to date.
 func (c *Client) SetPaused(ctx context.Context, s *Survey, f Filter, paused bool) (contentTypes []string, err error) {
-	board := pause.NewBoard(c.cluster, c.space, f.Service)
+	store := pause.NewStore(c.cluster, c.space, f.Service)
 	command := pause.Command{Pause: paused, Whole: f.ContentType == "", Subs: s.handlers(f)}
 	known := slices.ContainsFunc(s.Members, func(m *roster.Member) bool { return m.Name == f.Service }) || len(s.UnrecognisedQueues(f.Service)) > 0
 	switch {
 	case len(command.Subs) > 0, command.Whole && known:
-	case board.Has(ctx, f.ContentType): // only its markers tell of a multicast handler that is down
+	case store.Has(ctx, f.ContentType): // only its markers tell of a multicast handler that is down
 		if !command.Whole {
 			command.Subs = []wire.Sub{{ContentType: f.ContentType}}
 		}
@@ -81,7 +81,7 @@ func (c *Client) SetPaused(ctx context.Context, s *Survey, f Filter, paused bool
 	default:
 		return nil, fmt.Errorf("found no handler of %q in service %q; colony ls shows what there is", f.ContentType, f.Service)
 	}
-	if err := board.Apply(ctx, command); err != nil {
+	if err := store.Apply(ctx, command); err != nil {
 		return nil, err
 	}
 
@@ -100,5 +100,5 @@ func (c *Client) SetPaused(ctx context.Context, s *Survey, f Filter, paused bool
 
 // ForgetPauses removes the record of what a retired service has had paused.
 func (c *Client) ForgetPauses(ctx context.Context, f Filter) error {
-	return pause.NewBoard(c.cluster, c.space, f.Service).Forget(ctx, f.ContentType)
+	return pause.NewStore(c.cluster, c.space, f.Service).Forget(ctx, f.ContentType)
 }

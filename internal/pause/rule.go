@@ -6,7 +6,7 @@
 // brought up to date, and a flag that differs from the highest on a node that is up to date
 // has been changed by an operator, which begins the next epoch.
 //
-// The command line writes with a [Board], and each instance follows with a [Watcher].
+// The command line writes with a [Store], and each instance follows with a [Watcher].
 package pause
 
 import (
@@ -32,8 +32,8 @@ func flagOf(e wire.Epoch) flag {
 	return running
 }
 
-// A marker is a channel whose name has an epoch. It is sealed, by its own pause flag, once
-// the node's flags are set. A marker that nsqd has copied from nsqlookupd is not sealed.
+// A marker is a channel whose name has an epoch. Once the node's flags are set, the writer
+// seals the marker by pausing it. A marker that nsqd has copied from nsqlookupd is not sealed.
 type marker struct {
 	epoch  wire.Epoch
 	sealed bool
@@ -68,9 +68,9 @@ func latest(known wire.Epoch, nodes []state) wire.Epoch {
 	return known
 }
 
-// commanded returns the epoch of a command. It is above any that a replica may be starting
+// commandEpoch returns the epoch of a command. It is above any that a replica may be starting
 // meanwhile. The time orders it after commands that reached only nodes which are down now.
-func commanded(known wire.Epoch, pause bool, now time.Time) wire.Epoch {
+func commandEpoch(known wire.Epoch, pause bool, now time.Time) wire.Epoch {
 	e := max(known+3, wire.Epoch(2*now.UnixMilli())) &^ 1
 	if pause {
 		e++
@@ -116,7 +116,7 @@ func (s state) steps(e wire.Epoch) []step {
 			steps = append(steps, step{op: remove, epoch: m.epoch})
 		}
 	}
-	if len(s.flags) == 0 { // a seal would vouch for the flags of a later unicast handler
+	if len(s.flags) == 0 { // a seal would claim that the flags of a later unicast handler are set
 		return steps
 	}
 	return append(append(steps, sets...), step{op: seal, epoch: e})

@@ -120,7 +120,7 @@ func TestOnlyAnOperatorPausesAndResumes(t *testing.T) {
 			case 0, 1: // a command, which may begin at any point of the leader's poll
 				finish(&cli)
 				wanted = random.IntN(2) == 0
-				cli.begin(nodes, func(states []state) wire.Epoch { return commanded(latest(0, states), wanted, time.UnixMilli(0)) })
+				cli.begin(nodes, func(states []state) wire.Epoch { return commandEpoch(latest(0, states), wanted, time.UnixMilli(0)) })
 				if random.IntN(2) == 0 {
 					finish(&cli)
 				}
@@ -166,8 +166,8 @@ func TestOnlyAnOperatorPausesAndResumes(t *testing.T) {
 func TestALaterCommandWinsOverOneThatOtherNodesHave(t *testing.T) {
 	t.Parallel()
 	now := time.Now()
-	pause := commanded(commanded(commanded(0, true, now), false, now), true, now)
-	resume := commanded(0, false, now.Add(time.Second))
+	pause := commandEpoch(commandEpoch(commandEpoch(0, true, now), false, now), true, now)
+	resume := commandEpoch(0, false, now.Add(time.Second))
 	assert.Equal(t, resume, latest(0, []state{
 		{[]marker{{pause, true}}, []flag{paused}},
 		{[]marker{{resume, true}}, []flag{running}},

@@ -37,7 +37,7 @@ type Config struct {
 // So a service costs each nsqd about one request a second, however many replicas it has.
 type Watcher struct {
 	Config
-	board              *Board
+	store              *Store
 	pollNow, announced wait.Wakeup
 	ctx                context.Context
 	stop               context.CancelFunc
@@ -52,21 +52,21 @@ type Watcher struct {
 	quiet []broker.Run // the nodes of the last full poll, if that found nothing to do
 }
 
-// A Watch is that of one subscription.
+// A Watch follows the pauses of one subscription.
 type Watch struct {
 	watcher     *Watcher
 	contentType string
 	target      target
-	hold        func(paused bool)
+	onChange    func(paused bool)
 
-	mu    sync.Mutex // orders the calls of hold
+	mu    sync.Mutex // orders the calls of onChange
 	epoch atomic.Uint64
 }
 
 // NewWatcher returns a Watcher without watches. Close it after them.
 func NewWatcher(config Config) *Watcher {
 	w := &Watcher{
-		Config: config, board: NewBoard(config.Cluster, config.Self.Space, config.Self.Name),
+		Config: config, store: NewStore(config.Cluster, config.Self.Space, config.Self.Name),
 		pollNow: wait.NewWakeup(), announced: wait.NewWakeup(),
 	}
 	w.ctx, w.stop = context.WithCancel(context.Background())
@@ -83,10 +83,10 @@ func (w *Watcher) Close() {
 	w.running.Wait()
 }
 
-// Watch calls hold whenever a content type is paused or resumed, and before it returns if
-// that is paused now. hold must not wait.
-func (w *Watcher) Watch(contentType string, shared bool, hold func(paused bool)) *Watch {
-	k := &Watch{watcher: w, contentType: contentType, target: w.board.target(contentType, shared), hold: hold}
+// Watch calls onChange whenever a content type is paused or resumed. If the type is paused
+// now, the first call comes before Watch returns. onChange must not block.
+func (w *Watcher) Watch(contentType string, shared bool, onChange func(paused bool)) *Watch {
+	k := &Watch{watcher: w, contentType: contentType, target: w.store.target(contentType, shared), onChange: onChange}
 	k.advance(w.read([]target{k.target}, true).latest(k.target, w.Roster.View().Epoch(w.Self.Name, contentType)))
 	w.mu.Lock()
 	w.watches = append(w.watches, k)
@@ -97,10 +97,10 @@ func (w *Watcher) Watch(contentType string, shared bool, hold func(paused bool))
 	return k
 }
 
-// Epoch returns the latest that the Watch knows.
+// Epoch returns the latest epoch that the Watch knows.
 func (k *Watch) Epoch() wire.Epoch { return wire.Epoch(k.epoch.Load()) }
 
-// Close ends the Watch. hold may still be called once more.
+// Close ends the Watch. onChange may still be called once more.
 func (k *Watch) Close() {
 	w := k.watcher
 	w.mu.Lock()
@@ -119,7 +119,7 @@ func (k *Watch) advance(e wire.Epoch) (flipped bool) {
 	if k.epoch.Store(uint64(e)); e.Paused() == before.Paused() {
 		return false
 	}
-	if k.hold(e.Paused()); e.Paused() {
+	if k.onChange(e.Paused()); e.Paused() {
 		k.watcher.Logger.Warn("colony: a handler is paused; colony resume ends that", "content_type", k.contentType)
 	} else {
 		k.watcher.Logger.Info("colony: a handler has been resumed", "content_type", k.contentType)
@@ -133,7 +133,8 @@ func (w *Watcher) list() []*Watch {
 	return slices.Clone(w.watches)
 }
 
-// read returns what the nodes say that answer soon. The rule is safe with any part of them.
+// read returns the readings of the nodes that answer in time. Leaving a node out is safe,
+// because a later poll brings it up to date.
 func (w *Watcher) read(targets []target, markers bool) readings {
 	// A deadline would mark a slow node as stalled, and so turn publishers away from it.
 	ctx, cancel := context.WithCancel(w.ctx)
@@ -141,7 +142,7 @@ func (w *Watcher) read(targets []target, markers bool) readings {
 	defer time.AfterFunc(readTimeout, cancel).Stop()
 	now := time.Now()
 	nodes := slices.DeleteFunc(slices.Clone(w.Cluster.Nodes()), func(n *broker.Node) bool { return n.Lag(now) > readTimeout })
-	rs, _ := w.board.read(ctx, nodes, targets, markers)
+	rs, _ := w.store.read(ctx, nodes, targets, markers)
 	return rs
 }
 
@@ -179,7 +180,7 @@ func (w *Watcher) poll(led []*Watch) {
 	}
 	w.announced.Send()
 	w.quiet = nil
-	if needed, _ := w.board.write(w.ctx, rs, changes); !needed { // after a failure, the next poll tries again
+	if needed, _ := w.store.write(w.ctx, rs, changes); !needed { // after a failure, the next poll tries again
 		w.quiet = rs.runs()
 	}
 }

@@ -12,17 +12,17 @@ import (
 	"github.com/colonymq/colony/internal/wire"
 )
 
-// A Board is the flags and markers of one service, on all nodes.
-type Board struct {
+// A Store reads and writes the pause flags and markers of one service, on all nodes.
+type Store struct {
 	cluster        *broker.Cluster
 	space          names.Space
 	service        string
-	topic, channel string // of the markers, and of the flags
+	topic, channel string // the topic that has the markers, and the channel that has the flags
 }
 
-// NewBoard returns the Board of a service.
-func NewBoard(cluster *broker.Cluster, space names.Space, service string) *Board {
-	return &Board{cluster, space, service, space.Pauses(service), names.Shared(service, "")}
+// NewStore returns the Store of a service.
+func NewStore(cluster *broker.Cluster, space names.Space, service string) *Store {
+	return &Store{cluster, space, service, space.Pauses(service), names.Shared(service, "")}
 }
 
 // A target is what has an epoch: a content type, or the whole service.
@@ -33,11 +33,11 @@ type target struct {
 
 var wholeService = target{key: names.WholeService}
 
-func (b *Board) target(contentType string, shared bool) target {
+func (st *Store) target(contentType string, shared bool) target {
 	t := target{key: names.PauseKey(contentType)}
 	if shared && !names.IsDeadLetters(contentType) { // other services read that channel too
 		// An ephemeral topic would lose its flag, which would look like a resume.
-		t.topics = slices.DeleteFunc([]string{b.space.Topic(contentType), b.space.Private(b.service, contentType)},
+		t.topics = slices.DeleteFunc([]string{st.space.Topic(contentType), st.space.Private(st.service, contentType)},
 			func(topic string) bool { return !names.IsDurable(topic) })
 	}
 	return t
@@ -74,7 +74,7 @@ func (rs readings) latest(t target, known wire.Epoch) wire.Epoch {
 }
 
 // read asks the nodes about some targets. Without markers it takes one request for each node.
-func (b *Board) read(ctx context.Context, nodes []*broker.Node, targets []target, markers bool) (readings, error) {
+func (st *Store) read(ctx context.Context, nodes []*broker.Node, targets []target, markers bool) (readings, error) {
 	var topics []string
 	for _, t := range targets {
 		topics = append(topics, t.topics...)
@@ -85,16 +85,16 @@ func (b *Board) read(ctx context.Context, nodes []*broker.Node, targets []target
 	rs, errs := make(readings, len(nodes)), make([]error, len(nodes))
 	var asking sync.WaitGroup
 	for i, n := range nodes {
-		asking.Go(func() { rs[i], errs[i] = b.readNode(ctx, n, topics, markers) })
+		asking.Go(func() { rs[i], errs[i] = st.readNode(ctx, n, topics, markers) })
 	}
 	asking.Wait()
 	return slices.DeleteFunc(rs, func(r reading) bool { return r.node == nil }), errors.Join(errs...)
 }
 
-func (b *Board) readNode(ctx context.Context, n *broker.Node, topics []string, markers bool) (reading, error) {
+func (st *Store) readNode(ctx context.Context, n *broker.Node, topics []string, markers bool) (reading, error) {
 	r, run := reading{n, map[string][]marker{}, map[string]flag{}}, n.Run()
 	if markers {
-		channels, err := n.Channels(ctx, b.topic)
+		channels, err := n.Channels(ctx, st.topic)
 		if err != nil {
 			return reading{}, err
 		}
@@ -105,7 +105,7 @@ func (b *Board) readNode(ctx context.Context, n *broker.Node, topics []string, m
 		}
 	}
 	for _, topic := range topics {
-		stats, err := n.Stats(ctx, topic, b.channel)
+		stats, err := n.Stats(ctx, topic, st.channel)
 		if err != nil {
 			return reading{}, err
 		}
@@ -129,8 +129,9 @@ type change struct {
 	epoch wire.Epoch
 }
 
-// write brings the nodes up to date, and reports whether any needed that, and each one's result.
-func (b *Board) write(ctx context.Context, rs readings, changes []change) (needed bool, errs []error) {
+// write brings the nodes up to date. It reports whether any was out of date, and returns an
+// error or nil for each.
+func (st *Store) write(ctx context.Context, rs readings, changes []change) (needed bool, errs []error) {
 	errs, removed := make([]error, len(rs)), map[string]bool{}
 	var writing sync.WaitGroup
 	for i, r := range rs {
@@ -140,7 +141,7 @@ func (b *Board) write(ctx context.Context, rs readings, changes []change) (neede
 				if s.op == remove {
 					removed[names.PauseMarker(c.key, uint64(s.epoch))] = true
 				}
-				requests = append(requests, func() error { return b.take(ctx, r.node, c.target, s) })
+				requests = append(requests, func() error { return st.perform(ctx, r.node, c.target, s) })
 			}
 		}
 		needed = needed || len(requests) > 0
@@ -156,23 +157,24 @@ func (b *Board) write(ctx context.Context, rs readings, changes []change) (neede
 	ctx, cancel := context.WithTimeout(ctx, broker.Stall)
 	defer cancel()
 	for name := range removed {
-		_ = b.cluster.Unregister(ctx, b.topic, name) // if a new node copies it, it is removed again
+		_ = st.cluster.Unregister(ctx, st.topic, name) // if a new node copies it, it is removed again
 	}
 	return needed, errs
 }
 
-func (b *Board) take(ctx context.Context, n *broker.Node, t target, s step) error {
+// perform sends the request for one step.
+func (st *Store) perform(ctx context.Context, n *broker.Node, t target, s step) error {
 	switch name := names.PauseMarker(t.key, uint64(s.epoch)); {
 	case s.op == open:
-		return n.Unpause(ctx, b.topic, name, true)
+		return n.Unpause(ctx, st.topic, name, true)
 	case s.op == remove:
-		return n.DeleteChannel(ctx, b.topic, name)
+		return n.DeleteChannel(ctx, st.topic, name)
 	case s.op == seal:
-		return n.Pause(ctx, b.topic, name)
+		return n.Pause(ctx, st.topic, name)
 	case s.epoch.Paused():
-		return n.Pause(ctx, t.topics[s.flag], b.channel)
+		return n.Pause(ctx, t.topics[s.flag], st.channel)
 	}
-	return n.Unpause(ctx, t.topics[s.flag], b.channel, false)
+	return n.Unpause(ctx, t.topics[s.flag], st.channel, false)
 }
 
 // A Command pauses or resumes some of a service's handlers.
@@ -186,49 +188,49 @@ type Command struct {
 
 // Apply records a command on every connected node, and fails if none has taken it. Running
 // replicas find it at their next poll.
-func (b *Board) Apply(ctx context.Context, c Command) error {
+func (st *Store) Apply(ctx context.Context, c Command) error {
 	var targets []target
 	var known wire.Epoch
 	for _, sub := range c.Subs {
-		targets, known = append(targets, b.target(sub.ContentType, sub.Shared)), max(known, sub.Pause)
+		targets, known = append(targets, st.target(sub.ContentType, sub.Shared)), max(known, sub.Pause)
 	}
 	if c.Whole {
 		targets = append(targets, wholeService)
 	}
-	rs, err := b.read(ctx, b.cluster.Nodes(), targets, true)
+	rs, err := st.read(ctx, st.cluster.Nodes(), targets, true)
 	for _, r := range rs {
 		for key := range r.markers {
 			known = rs.latest(target{key: key}, known)
 		}
 	}
-	epoch, changes := commanded(known, c.Pause, time.Now()), make([]change, len(targets))
+	epoch, changes := commandEpoch(known, c.Pause, time.Now()), make([]change, len(targets))
 	for i, t := range targets {
 		changes[i] = change{t, epoch}
 	}
-	if _, errs := b.write(ctx, rs, changes); !slices.Contains(errs, nil) {
+	if _, errs := st.write(ctx, rs, changes); !slices.Contains(errs, nil) {
 		return errors.Join(append(errs, err)...)
 	}
 	return nil
 }
 
 // Has reports whether some node has a marker of a content type or, if that is empty, any marker.
-func (b *Board) Has(ctx context.Context, contentType string) bool {
-	rs, _ := b.read(ctx, b.cluster.Nodes(), nil, true)
+func (st *Store) Has(ctx context.Context, contentType string) bool {
+	rs, _ := st.read(ctx, st.cluster.Nodes(), nil, true)
 	return slices.ContainsFunc(rs, func(r reading) bool {
 		return contentType == "" && len(r.markers) > 0 || len(r.markers[names.PauseKey(contentType)]) > 0
 	})
 }
 
 // Forget removes the markers of a content type or, if that is empty, all markers.
-func (b *Board) Forget(ctx context.Context, contentType string) error {
+func (st *Store) Forget(ctx context.Context, contentType string) error {
 	if contentType == "" {
-		return b.cluster.Delete(ctx, b.topic, "")
+		return st.cluster.Delete(ctx, st.topic, "")
 	}
-	rs, err := b.read(ctx, b.cluster.Nodes(), nil, true)
+	rs, err := st.read(ctx, st.cluster.Nodes(), nil, true)
 	key := names.PauseKey(contentType)
 	for _, r := range rs {
 		for _, m := range r.markers[key] {
-			err = errors.Join(err, b.cluster.Delete(ctx, b.topic, names.PauseMarker(key, uint64(m.epoch))))
+			err = errors.Join(err, st.cluster.Delete(ctx, st.topic, names.PauseMarker(key, uint64(m.epoch))))
 		}
 	}
 	return err
