@@ -118,6 +118,9 @@ func TestBusyReplicasUseNoAttemptsOfAPlainMessageAtTheSizeLimit(t *testing.T) {
 }
 
 func TestQueriesThatWaitForOneAnswerStayInNSQ(t *testing.T) {
+	if testing.Short() {
+		t.Skip("it sends 50 MiB")
+	}
 	c := newCluster(t)
 	worker, boss := c.Service("worker"), c.Service("boss")
 	gate, open := newGate(t)
@@ -133,18 +136,19 @@ func TestQueriesThatWaitForOneAnswerStayInNSQ(t *testing.T) {
 			assert.Equal(t, "7", string(response.Payload))
 		})
 	}
-	waiting := func() (n int) {
+	load := func() (waiting, inFlight int) {
 		for _, node := range c.NSQD() {
 			for _, topic := range testbed.Stats(t, node) {
 				if strings.HasPrefix(topic.Name, "price") && !strings.Contains(topic.Name, ".standby") {
-					n += topic.Channels[0].Depth
+					waiting, inFlight = waiting+topic.Channels[0].Depth, inFlight+topic.Channels[0].InFlight
 				}
 			}
 		}
-		return n
+		return waiting, inFlight
 	}
-	eventually(t, func() bool { return waiting() > queries/8 }, "some queries wait in NSQ")
-	assert.Never(t, func() bool { return waiting() == 0 }, time.Second, 50*time.Millisecond)
+	eventually(t, func() bool { waiting, _ := load(); return waiting > queries/8 }, "some queries wait in NSQ")
+	// The worker wants 8 MiB. Its RDY count may have doubled twice before it has them.
+	assert.Never(t, func() bool { _, inFlight := load(); return inFlight > queries*3/4 }, time.Second, 50*time.Millisecond)
 	open()
 	callers.Wait()
 }
