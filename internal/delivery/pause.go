@@ -14,7 +14,7 @@ import (
 
 // Pauses is what an Engine needs to know what is paused.
 type Pauses interface {
-	Watch(contentType string, shared bool, hold func(paused bool)) *pause.Watch
+	Watch(l wait.Limit, contentType string, shared bool, onChange func(paused bool)) *pause.Watch
 }
 
 // halt applies a pause, or its end.

@@ -85,9 +85,14 @@ func (w *Watcher) Close() {
 
 // Watch calls onChange whenever a content type is paused or resumed. If the type is paused
 // now, the first call comes before Watch returns. onChange must not block.
-func (w *Watcher) Watch(contentType string, shared bool, onChange func(paused bool)) *Watch {
+func (w *Watcher) Watch(l wait.Limit, contentType string, shared bool, onChange func(paused bool)) *Watch {
 	k := &Watch{watcher: w, contentType: contentType, target: w.store.target(contentType, shared), onChange: onChange}
-	k.advance(w.read([]target{k.target}, true).latest(k.target, w.Roster.View().Epoch(w.Self.Name, contentType)))
+	// A handler must not start only because every node is slow to say that it is paused.
+	rs := w.read([]target{k.target}, true, readTimeout)
+	for tries := 1; len(rs) == 0 && l.Err() == nil && wait.Sleep(w.ctx, pollInterval/10, nil); tries++ {
+		rs = w.read([]target{k.target}, true, wait.Backoff(readTimeout, 4*readTimeout, tries))
+	}
+	k.advance(rs.latest(k.target, w.Roster.View().Epoch(w.Self.Name, contentType)))
 	w.mu.Lock()
 	w.watches = append(w.watches, k)
 	w.mu.Unlock()
@@ -135,13 +140,13 @@ func (w *Watcher) list() []*Watch {
 
 // read returns the readings of the nodes that answer in time. Leaving a node out is safe,
 // because a later poll brings it up to date.
-func (w *Watcher) read(targets []target, markers bool) readings {
+func (w *Watcher) read(targets []target, markers bool, timeout time.Duration) readings {
 	// A deadline would mark a slow node as stalled, and so turn publishers away from it.
 	ctx, cancel := context.WithCancel(w.ctx)
 	defer cancel()
-	defer time.AfterFunc(readTimeout, cancel).Stop()
+	defer time.AfterFunc(timeout, cancel).Stop()
 	now := time.Now()
-	nodes := slices.DeleteFunc(slices.Clone(w.Cluster.Nodes()), func(n *broker.Node) bool { return n.Lag(now) > readTimeout })
+	nodes := slices.DeleteFunc(slices.Clone(w.Cluster.Nodes()), func(n *broker.Node) bool { return n.Lag(now) > timeout })
 	rs, _ := w.store.read(ctx, nodes, targets, markers)
 	return rs
 }
@@ -168,11 +173,11 @@ func (w *Watcher) poll(led []*Watch) {
 	w.polls++
 	needsMarkers := func(k *Watch) bool { return k.Epoch().Paused() || len(k.target.topics) == 0 }
 	if w.polls%quietPolls != 0 && w.quiet != nil && !slices.ContainsFunc(led, needsMarkers) {
-		if rs := w.read(targets, false); slices.Equal(rs.runs(), w.quiet) && !rs.anyPaused(targets) {
+		if rs := w.read(targets, false, readTimeout); slices.Equal(rs.runs(), w.quiet) && !rs.anyPaused(targets) {
 			return
 		}
 	}
-	rs, view := w.read(targets, true), w.Roster.View()
+	rs, view := w.read(targets, true, readTimeout), w.Roster.View()
 	changes := []change{{wholeService, rs.latest(wholeService, 0)}}
 	for _, k := range led {
 		k.advance(rs.latest(k.target, max(k.Epoch(), view.Epoch(w.Self.Name, k.contentType))))

@@ -81,6 +81,7 @@ func TestTheResponseOfARetriedRequestArrivesWithItsAttempt(t *testing.T) {
 
 // Its deadlines are tight, so it is not parallel.
 func TestNoCallFailsOrRunsTwiceWhileNodesStopInTurn(t *testing.T) {
+	long(t)
 	const callers, deadline, downtime = 1000, 3 * time.Second, 4 * time.Second
 	w, runs := newWorld(t, 3), newTally(t)
 	var replicas []*instance

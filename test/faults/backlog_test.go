@@ -15,6 +15,7 @@ import (
 )
 
 func TestAFloodOfEventsOutlastsAFailingHandler(t *testing.T) {
+	long(t)
 	eachAlone(t, multicastAndDirect, func(t *testing.T, c cast) {
 		const total, outage = 100_000, 3 * time.Second
 		w := newWorld(t, 1)
@@ -37,6 +38,7 @@ func TestAFloodOfEventsOutlastsAFailingHandler(t *testing.T) {
 
 // It needs the processor, and so is not parallel.
 func TestASlowMulticastHandlerGetsEverySingleEvent(t *testing.T) {
+	long(t)
 	const total = 40_000
 	w := newWorld(t, 1)
 	app, sender := w.open("app"), w.open("sender")

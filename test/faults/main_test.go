@@ -21,7 +21,7 @@ import (
 func TestMain(m *testing.M) {
 	// These tests mostly wait for NSQ's timers, so many can share a core. The
 	// command line is parsed later, and still has the last word.
-	if err := flag.Set("test.parallel", "24"); err != nil {
+	if err := flag.Set("test.parallel", "16"); err != nil {
 		panic(err)
 	}
 	testbed.Main(m, map[string]func([]string){"batch-worker": runBatchWorker, "worker": runWorker})

@@ -199,7 +199,11 @@ func TestAReplicaThatStartsFindsAPauseFromWhileItWasDown(t *testing.T) {
 	shop.publish(m)
 	w.operateOn(w.nsqd()[0], "pause", "job", "app")
 
-	runs := w.open("app").handle("job", nil)
+	link := testbed.NewLink(t)
+	second := w.open("app", through(link))
+	link.Freeze(w.nsqd()...) // their HTTP ports, so that the first look at the flags times out
+	time.AfterFunc(time.Second, link.Heal)
+	runs := second.handle("job", nil)
 	_, err := shop.Call(t.Context(), m)
 	require.ErrorIs(t, err, colony.ErrPaused)
 	w.awaitFlags(true)
