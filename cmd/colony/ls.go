@@ -124,6 +124,10 @@ func warnings(r ops.Report) (lines []string) {
 			if sub.SingleCopy && !r.OneUsableNode {
 				add("%s has no channel for standby copies, so only one copy of each event is written.", owner)
 			}
+			if sub.Unpaired > 0 {
+				add("%s has standby copies without an original (%s). If an nsqd has been lost, they hold events that are not counted, and that run when the service does.",
+					owner, count(sub.Unpaired, "NSQ message"))
+			}
 			if sub.DeadUnpaired > 0 || sub.DeadCopies > 0 && sub.DeadCopies != sub.DeadLetters {
 				deadCopies(owner, sub.DeadLetters, sub.DeadCopies)
 			}

@@ -309,3 +309,19 @@ func TestTheReportNamesAServiceThatWritesOneCopy(t *testing.T) {
 	services := s.report().Services
 	assert.Equal(t, []bool{false, true}, []bool{services[0].OneCopy, services[1].OneCopy})
 }
+
+func TestABacklogThatExistsOnlyAsCopiesIsReported(t *testing.T) {
+	s := newSite(t, 2, 0)
+	shop, err := colony.Open(t.Context(), colony.Config{Name: "shop", Namespace: string(space), Lookupd: []string{s.Lookupd()}, Logger: quiet})
+	require.NoError(t, err)
+	require.NoError(t, shop.Publish(t.Context(), colony.Message{ContentType: "order"}))
+	require.NoError(t, shop.Shutdown(t.Context()))
+	assert.Zero(t, s.report().Services[0].Consumes[0].Unpaired)
+
+	s.await(space.Topic("order"), 1).Kill()
+	s.awaitUnlisted()
+
+	orders := s.report().Services[0].Consumes[0]
+	assert.Zero(t, orders.Backlog.Total())
+	assert.Equal(t, 1, orders.Unpaired)
+}

@@ -49,6 +49,9 @@ type Subscription struct {
 	DeadEvents  backlog.Count   `json:"dead_letters"`
 	Backlog     Count           `json:"backlog_nsq_messages"`
 	DeadLetters int             `json:"dead_letter_nsq_messages"`
+	// Unpaired is how many standby copies of the backlog have no original, at the least. It
+	// is 0 while replicas are working, since those remove copies later than originals.
+	Unpaired int `json:"copies_without_original,omitempty"`
 	// DeadCopies counts the standby copies of dead letters. At least DeadUnpaired of
 	// them have no original, because it is lost, or has been read or removed.
 	DeadCopies   int `json:"dead_letter_copies,omitempty"`
@@ -115,6 +118,9 @@ func (s *Survey) Report() Report {
 			sub.Backlog.add(q.Count)
 			sub.Events.Add(q.Events)
 			sub.Paused = sub.Paused || q.Paused
+			if sub.Replicas == 0 || sub.Paused {
+				sub.Unpaired += q.unpaired()
+			}
 			sub.OtherClients = sub.OtherClients || sub.Replicas == 0 && q.Clients > 0 && names.IsDurable(q.Channel)
 			if q.Channel != "" && names.IsDurable(q.Channel) && names.IsDurable(q.Topic) && !q.Leftover && !sub.OtherClients {
 				sub.SingleCopy = sub.SingleCopy || r.OneUsableNode || s.nodes > 1 && q.copies == nil
