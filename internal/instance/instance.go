@@ -66,7 +66,7 @@ type Instance struct {
 	config    broker.Config
 	receivers Receivers
 	inbox     *broker.Subscription
-	tally     *backlog.Reporter
+	reporter  *backlog.Reporter
 	closed    atomic.Bool
 }
 
@@ -77,7 +77,7 @@ func New(self names.Instance, config broker.Config, copies *outbox.Copies) (*Ins
 	if err != nil {
 		return nil, err
 	}
-	in := &Instance{Cluster: cluster, self: self, config: config, tally: backlog.NewReporter(cluster, config)}
+	in := &Instance{Cluster: cluster, self: self, config: config, reporter: backlog.NewReporter(cluster, config)}
 	in.Roster = roster.New(roster.Config{
 		Cluster: cluster, Space: self.Space, Token: self.Token, Name: self.Name, ID: self.ID, OneCopy: copies == nil, Logger: config.Logger,
 		CacheUsed: func() {
@@ -99,7 +99,7 @@ func New(self names.Instance, config broker.Config, copies *outbox.Copies) (*Ins
 			}
 		},
 	})
-	in.Outbox = outbox.New(self, outbox.NSQ{Cluster: cluster, Roster: in.Roster, Copies: copies, Tally: in.tally}, in.Window)
+	in.Outbox = outbox.New(self, outbox.NSQ{Cluster: cluster, Roster: in.Roster, Copies: copies, Reporter: in.reporter}, in.Window)
 	return in, nil
 }
 
@@ -112,7 +112,7 @@ func (in *Instance) Start(receivers Receivers) {
 		Ready: 2048, Essential: true, Receive: in.receive,
 	})
 	in.Cluster.Start()
-	in.tally.Start()
+	in.reporter.Start()
 }
 
 // Leave makes the other instances stop counting on this one. If it has ever
@@ -140,9 +140,9 @@ func (in *Instance) Close(ctx, late context.Context) error {
 	defer cancel()
 	in.Roster.Close(wait.On(ctx))
 	in.inbox.Close(wait.On(ctx))
-	in.tally.Close(ctx)
+	in.reporter.Close(ctx)
 	in.Cluster.Close()
-	in.tally.Close(context.Background())
+	in.reporter.Close(context.Background())
 	in.Outbox.Close()
 	in.closed.Store(true)
 	return err

@@ -64,9 +64,9 @@ func routeTo(space names.Space, d Dest) Route {
 // NSQ is the Transport that publishes on the node that the roster picks.
 type NSQ struct {
 	*broker.Cluster
-	Roster *roster.Roster
-	Copies *Copies // nil if it writes none
-	Tally  *backlog.Reporter
+	Roster   *roster.Roster
+	Copies   *Copies // nil if it writes none
+	Reporter *backlog.Reporter
 }
 
 // Publish implements [Transport].
@@ -92,7 +92,7 @@ func (t NSQ) publishOn(l wait.Limit, node *broker.Node, r *Route, messages []bro
 	}
 	accepted, err = node.Publish(l, r.Topic, messages...)
 	if r.Meter != nil {
-		t.Tally.Add(r.Meter, node, messages[:accepted])
+		t.Reporter.Add(r.Meter, node, messages[:accepted])
 	}
 	if err != nil {
 		return accepted, Unconfirmed{err}
