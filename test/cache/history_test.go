@@ -55,8 +55,14 @@ func TestRandomHistoryHasNoStaleRead(t *testing.T) {
 		})
 	}
 	w.disturb(seats, rand.New(rand.NewPCG(*seed, 0)))
+	time.Sleep(time.Second) // the history is to cover the recovery from the last fault
 	cancel()
 	clients.Wait()
+	var replicas []*colony.Service
+	for i := range seats {
+		replicas = append(replicas, seats[i].service.Load())
+	}
+	writesWork(t, replicas) // only now, since the clients delete the empty prefix
 
 	t.Logf("%d writes returned nil; %d of %d reads were hits", h.writes.Load(), h.hits.Load(), h.reads.Load())
 	assert.Empty(t, staleKeys(h.operations), "keys with a stale read")
@@ -98,11 +104,6 @@ func (w world) disturb(seats []seat, random *rand.Rand) {
 			seats[i].link.Heal()
 		}
 	}
-	var replicas []*colony.Service
-	for i := range seats {
-		replicas = append(replicas, seats[i].service.Load())
-	}
-	writesWork(w.t, replicas)
 }
 
 // A history records what clients did and saw.
