@@ -20,6 +20,9 @@ import (
 
 const (
 	roleEnv = "COLONY_TESTBED_ROLE"
+	// serversEnv may name another test binary, to run nsqd and nsqlookupd. One without
+	// the race detector makes a run with it much faster.
+	serversEnv = "COLONY_TESTBED_SERVERS"
 
 	// waitLimit bounds every wait. It is long because it only ends failing tests.
 	waitLimit = 30 * time.Second

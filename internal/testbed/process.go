@@ -1,6 +1,7 @@
 package testbed
 
 import (
+	"cmp"
 	"fmt"
 	"os"
 	"os/exec"
@@ -42,6 +43,9 @@ func spawn(t testing.TB, role string, args []string) *Process {
 	require.NotEmpty(t, role, "testbed: a child needs a role")
 	binary, err := os.Executable()
 	require.NoError(t, err)
+	if role == roleNSQD || role == roleLookupd {
+		binary = cmp.Or(os.Getenv(serversEnv), binary)
+	}
 
 	p := &Process{t: t, role: role, cmd: exec.Command(binary, args...), done: make(chan struct{})}
 	// By default the race detector delays every clean exit by a second.
