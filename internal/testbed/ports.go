@@ -5,6 +5,7 @@ import (
 	"math/rand/v2"
 	"net"
 	"strconv"
+	"sync"
 )
 
 // The range lies below the ports that Linux (from 32768), macOS and Windows (from
@@ -15,6 +16,10 @@ const (
 	lastPort  = 31999
 	blockSize = 4 // the guard, then TCP, HTTP and HTTPS
 )
+
+// spawning keeps a child from starting while a port is being tried. Until it runs its
+// program, a child holds all the parent's sockets open.
+var spawning sync.Mutex
 
 // portBlock reserves one server's ports against every other test, in this process
 // or another: whoever listens on the first port of a block owns the rest. The
@@ -42,6 +47,8 @@ func reserveBlock(base int) (portBlock, error) {
 		return portBlock{}, err
 	}
 	// Other programs know nothing of the guard.
+	spawning.Lock()
+	defer spawning.Unlock()
 	for i := 1; i < blockSize; i++ {
 		l, err := net.Listen("tcp", addr(i))
 		if err != nil {

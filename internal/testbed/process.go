@@ -55,7 +55,10 @@ func spawn(t testing.TB, role string, args []string) *Process {
 	// cmd holds the pipe open until Wait returns, or until this process dies.
 	_, err = p.cmd.StdinPipe()
 	require.NoError(t, err)
-	require.NoError(t, p.cmd.Start(), "testbed: start %s", role)
+	spawning.Lock()
+	err = p.cmd.Start()
+	spawning.Unlock()
+	require.NoError(t, err, "testbed: start %s", role)
 	go func() {
 		p.err = p.cmd.Wait()
 		close(p.done)
