@@ -29,6 +29,8 @@ const (
 	maxQueued = 4 << 20
 	// unlimited is the room for what never waits, not even for a slow receiver.
 	unlimited = math.MaxInt
+	// replyOverhead is more than the numbers, flags and lengths of a bundle with one reply take.
+	replyOverhead = 192
 )
 
 // A Window keeps the bundles that single instances are to acknowledge.
@@ -142,6 +144,11 @@ func (o *Outbox) Resend(d Dest, sequence, number uint64, e *wire.Envelope) {
 
 func (o *Outbox) header(d Dest) wire.Header {
 	return wire.Header{Kind: d.Kind, Scope: d.scope(), Token: o.self.Token, Name: o.self.Name, ID: o.self.ID, ContentType: d.ContentType}
+}
+
+// ReplyRoom returns how many bytes of payload and text surely fit in one reply.
+func (o *Outbox) ReplyRoom() int {
+	return o.transport.MaxMessage() - wire.Headroom - replyOverhead - len(o.self.Name) - len(o.self.ID)
 }
 
 // Flush waits until all that is queued has been accepted or has failed.
