@@ -20,8 +20,9 @@ import (
 // If no live instance handles the content type, Call fails with
 // [ErrNoResponders] before it publishes, and with [ErrPaused] if all that do are
 // paused. A handler's error arrives as an [*Error] and is not retried, but a
-// request whose replica crashed may run again on another. Where several respond,
-// an error or an empty return is taken only if none has anything better.
+// request whose replica crashed may run again on another. With several responders,
+// Call returns the first success that is not empty. If there is none, it returns a
+// handler's error, else [ErrResponderLost], else an empty response.
 //
 // The request must fit nsqd's --max-msg-size, and the response may have a payload
 // of 64 MiB. Anything larger fails with [ErrTooLarge].

@@ -83,7 +83,8 @@ func newOptions(opts []Option) (options, error) {
 //
 // From the first Handle on, the service gets every message at one of its
 // replicas, at least once, even those published while it is down. Only a crash,
-// of a replica or an nsqd, repeats one. [Broadcast] changes that.
+// of a replica or an nsqd, repeats one that has succeeded. With [Broadcast], each
+// live replica gets the message instead.
 //
 // For an event, ctx ends as [Timeout] says, and has a deadline only with that
 // option. An error or panic retries that message alone, for this service alone.

@@ -54,7 +54,7 @@ type Message struct {
 	// CacheHit says that a response came from the cache.
 	CacheHit bool
 
-	// Err says, on a response, why the responder failed or that it was lost.
+	// Err says, on a response, why the responder failed, or that it was lost or is paused.
 	Err error
 
 	asked   *rpc.Responder // of a received request: where its responses go

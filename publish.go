@@ -15,9 +15,10 @@ import (
 func (s *Service) Emit(m Message) error { return s.Publish(context.Background(), m) }
 
 // Publish sends events, or responses made by [Service.NewResponse]. A nil error
-// means that an nsqd has accepted every one. After an error, some may have been
-// sent. Call [Service.Shutdown] before the program exits, because this instance
-// keeps multicast and direct events until their receivers have them.
+// means that an nsqd has accepted every one, and a second nsqd its standby copy if
+// it has one (see Config.Copies). After an error, some may have been sent. Call
+// [Service.Shutdown] before the program exits, because this instance keeps multicast
+// and direct events until their receivers have them.
 //
 // Each service that has subscribed to the content type before gets the event at
 // least once, even if it is down now; with [Broadcast], each live replica does.
@@ -109,8 +110,9 @@ func (m *Message) outcome(err error) error {
 
 // PublishBare sends each payload as one plain NSQ message, for consumers that
 // do not use colony. colony's own consumers get it too, without sender or
-// header. The guarantee is that of [Service.Publish]. A payload must not be
-// empty, which NSQ forbids.
+// header. A nil error means that an nsqd has accepted every one. They have no standby
+// copy, and are not sent again to a multicast replica that misses them. A payload
+// must not be empty, which NSQ forbids.
 func (s *Service) PublishBare(ctx context.Context, contentType string, payloads ...[]byte) error {
 	return s.failure("publish", contentType, s.publishBare(ctx, contentType, payloads))
 }

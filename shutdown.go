@@ -20,7 +20,9 @@ import (
 // If time runs out, the handlers' context is cancelled, their unicast messages
 // go to other replicas, and Shutdown returns ctx's error within 250 ms. It takes
 // longer only while nsqd is accepting the dead letters that unfinished multicast
-// and direct events become. After it, methods return [ErrClosed]. A second Shutdown waits for the first.
+// and direct events become.
+//
+// After Shutdown, methods return [ErrClosed]. A second Shutdown waits for the first.
 func (s *Service) Shutdown(ctx context.Context) error {
 	if s.invalid != nil {
 		return nil

@@ -183,7 +183,7 @@ func (r *Reporter) read(c *counter) {
 }
 
 func (r *Reporter) run(ctx context.Context) {
-	// Each report moves busyUntil on by an interval. None is sent while that is a burst ahead.
+	// Each report adds an interval to busyUntil. None is sent while that is burst intervals away.
 	var busyUntil time.Time
 	for wait.On(ctx).For(r.active) == nil && wait.Sleep(ctx, tick, nil) {
 		r.readCounters()

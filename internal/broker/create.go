@@ -10,8 +10,8 @@ import (
 	"github.com/colonymq/colony/internal/wait"
 )
 
-// If a post has waited for maxCreationWait to have its topic created, posts do without
-// that for creationPause.
+// Once a post has waited maxCreationWait for its topic to be created, posts skip that
+// step for creationPause.
 const maxCreationWait, creationPause = 500 * time.Millisecond, 10 * time.Second
 
 // createTopic returns once a topic exists. nsqd adds a new topic at once, but
@@ -56,9 +56,9 @@ func (n *Node) precreate(l wait.Limit, topic string) error {
 	return n.createTopic(ctx, p.limits.name(topic))
 }
 
-// precreateInTurn is precreate for posts. Nothing limits their rate, and nsqlookupd also
-// seems slow when the whole colony is overloaded, which a request for each post would
-// keep it. So they go one at a time, and stop for a while if they cannot keep up.
+// precreateInTurn is precreate for posts. Nothing limits their rate. nsqlookupd also
+// seems slow when the whole colony is overloaded, and a request for each post would then add
+// to the load. So the requests go one at a time, and stop for a while if they cannot keep up.
 func (n *Node) precreateInTurn(topic string) {
 	ctx, cancel := context.WithTimeout(n.ctx, maxCreationWait)
 	defer cancel()

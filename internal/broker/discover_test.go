@@ -99,7 +99,8 @@ func TestConnectedOrConfiguredNodeIsNeverStopped(t *testing.T) {
 	l.Nodes()[1].publisher.Store(&publisher{limits: &limits{started: started}})
 	l.answer(time.Hour, "a1")
 	assert.Empty(t, l.hosts(isStopped))
-	assert.Equal(t, 3, l.Size())
+	size, _ := l.Snapshot().Census()
+	assert.Equal(t, 3, size)
 	assert.Equal(t, started, l.Snapshot().Nodes[1].Started)
 }
 

@@ -81,7 +81,7 @@ func (p *publisher) watchDisk() {
 		}
 		if cause := n.Unhealthy(); cause == nil {
 			n.written.Store(false)
-			_, _ = n.stats(p.life, MarkerTopic, "") // any statistics say how the disk is
+			_, _ = n.Stats(p.life, MarkerTopic, "") // any statistics say how the disk is
 		} else if wait.Sleep(p.life, wait.Jitter(diskRetry), nil) && p.testDisk(cause) == nil {
 			n.disk.set(nil)
 		}

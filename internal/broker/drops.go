@@ -50,7 +50,7 @@ func (l *Link) countDrops() {
 }
 
 func (l *Link) stats(ctx context.Context) (ChannelStats, error) {
-	topics, err := l.Node.stats(ctx, l.limits.name(l.feed.Topic), l.limits.name(l.feed.Channel))
+	topics, err := l.Node.Stats(ctx, l.limits.name(l.feed.Topic), l.limits.name(l.feed.Channel))
 	if err != nil || len(topics) == 0 || len(topics[0].Channels) == 0 {
 		return ChannelStats{}, errDown
 	}

@@ -148,11 +148,11 @@ func (n *Node) checkSame(first *publisher) error {
 	if err := first.node.createTopic(ctx, topic); err != nil {
 		return err
 	}
-	here, err := n.stats(ctx, topic, "")
+	here, err := n.Stats(ctx, topic, "")
 	if err != nil || len(here) > 0 {
 		return err
 	}
-	if there, _ := first.node.stats(ctx, topic, ""); len(there) == 0 {
+	if there, _ := first.node.Stats(ctx, topic, ""); len(there) == 0 {
 		return errDown // the other node has restarted meanwhile
 	}
 	return mistake{fmt.Errorf("it is not the nsqd at %s, but has the same host name, broadcast address and ports; give each its own --broadcast-address", first.node)}

@@ -48,13 +48,13 @@ type Node struct {
 	failedRun  atomic.Pointer[Run]       // the last run in which the disk failed
 	slowUntil  atomic.Pointer[time.Time] // set when an HTTP request timed out
 	skipUntil  atomic.Pointer[time.Time] // see precreateInTurn
-	creating   chan struct{}             // holds a value while that makes a request
+	creating   chan struct{}             // holds a value while precreateInTurn makes a request
 	checkDisk  wait.Wakeup               // sent when written is set, or the disk fails
 
 	// Guarded by cluster.mu.
 	id           uint64    // the Run.Node that was last found at the address
 	alias        bool      // another Node stands for that nsqd
-	lookalike    bool      // it is another nsqd than the one whose id it has
+	lookalike    bool      // it has the id of another node, but is a different nsqd
 	listed       bool      // in nsqlookupd's last answer
 	lastSeen     time.Time // last listed or connected
 	newlyListed  bool      // it was not in the first list, and has never connected
@@ -65,7 +65,7 @@ type Node struct {
 type limits struct {
 	tcp          string
 	broadcast    address // the HTTP address that the node gives nsqlookupd
-	mapped       bool    // the HTTP port that reaches the node is none that it knows of
+	mapped       bool    // the node is reached on an HTTP port that it neither listens on nor broadcasts
 	maxHeartbeat time.Duration
 	started      time.Time // on our clock, to within a second
 	distinct     time.Time // until then, a restart might not change run

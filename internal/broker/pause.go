@@ -5,12 +5,6 @@ import (
 	"errors"
 )
 
-// Stats returns the node's topics. A topic or channel that is not empty narrows them to
-// those with that name.
-func (n *Node) Stats(ctx context.Context, topic, channel string) ([]TopicStats, error) {
-	return n.stats(ctx, topic, channel)
-}
-
 // Pause pauses a channel, which it creates if need be. nsqd answers once that is on its disk.
 func (n *Node) Pause(ctx context.Context, topic, channel string) error {
 	err := n.api.change(ctx, "pause", topic, channel)
@@ -36,9 +30,4 @@ func (n *Node) Unpause(ctx context.Context, topic, channel string, create bool) 
 // DeleteChannel removes a channel from this node alone.
 func (n *Node) DeleteChannel(ctx context.Context, topic, channel string) error {
 	return n.wrapError(n.api.change(ctx, "delete", topic, channel))
-}
-
-// Unregister removes a channel from every nsqlookupd, so that new nodes do not copy it.
-func (c *Cluster) Unregister(ctx context.Context, topic, channel string) error {
-	return c.unregister(ctx, topic, channel)
 }

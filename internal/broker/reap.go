@@ -105,5 +105,5 @@ func (n *Node) removeStandIns(l wait.Limit, link *Link) {
 		channel = ""
 		_ = n.api.change(ctx, "delete", topic, channel)
 	}
-	_ = n.cluster.unregister(ctx, topic, channel)
+	_ = n.cluster.Unregister(ctx, topic, channel)
 }

@@ -72,12 +72,6 @@ func (s Snapshot) Census() (size int, ids []uint64) {
 	return size, ids
 }
 
-// Size returns the number of nodes that may be running.
-func (c *Cluster) Size() int {
-	size, _ := c.Snapshot().Census()
-	return size
-}
-
 // stopped reports whether a node is known not to be running: either nsqlookupd
 // saw it disconnect, or it has had time to register again and has not. The
 // caller holds cluster.mu.

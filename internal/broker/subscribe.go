@@ -243,7 +243,7 @@ func (s *Subscription) open(ctx context.Context, n *Node, limits *limits) (*Link
 	if err != nil {
 		return nil, err
 	}
-	// The check is dear to nsqd, and nobody answers heartbeats meanwhile. So it is made only
+	// The check is costly for nsqd, and nobody answers heartbeats meanwhile. So it is made only
 	// for an address that nsqlookupd has not given, and not on a link with quick heartbeats.
 	if s.feed.Essential && n.tcpPort == 0 && s.feed.Heartbeat >= slowHeartbeat {
 		if err := n.checkRoute(c, limits, limits.name(s.feed.Topic), limits.name(s.feed.Channel)); err != nil {

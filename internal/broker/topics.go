@@ -34,7 +34,7 @@ type ChannelStats struct {
 }
 
 // Topics returns all topics of the node.
-func (n *Node) Topics(ctx context.Context) ([]TopicStats, error) { return n.stats(ctx, "", "") }
+func (n *Node) Topics(ctx context.Context) ([]TopicStats, error) { return n.Stats(ctx, "", "") }
 
 // Channels returns the channels of one topic, which need not exist.
 func (n *Node) Channels(ctx context.Context, topic string) ([]ChannelStats, error) {
@@ -42,7 +42,7 @@ func (n *Node) Channels(ctx context.Context, topic string) ([]ChannelStats, erro
 	if p == nil {
 		return nil, fmt.Errorf("nsqd %s: %w", n, errDown)
 	}
-	topics, err := n.stats(ctx, p.limits.name(topic), "")
+	topics, err := n.Stats(ctx, p.limits.name(topic), "")
 	if len(topics) == 0 {
 		return nil, err
 	}
@@ -62,7 +62,9 @@ func (n *Node) Owners(ctx context.Context, topic string) (map[uint64]bool, error
 	return tokens, err
 }
 
-func (n *Node) stats(ctx context.Context, topic, channel string) ([]TopicStats, error) {
+// Stats returns the node's topics. A topic or channel that is not empty narrows them to
+// those with that name.
+func (n *Node) Stats(ctx context.Context, topic, channel string) ([]TopicStats, error) {
 	r, err := n.report(ctx, topic, channel)
 	return r.Topics, err
 }
@@ -107,10 +109,12 @@ func (c *Cluster) Delete(ctx context.Context, topic, channel string) error {
 			errs = append(errs, n.wrapError(n.api.change(ctx, "delete", topic, channel)))
 		}
 	}
-	return errors.Join(append(errs, c.unregister(ctx, topic, channel))...)
+	return errors.Join(append(errs, c.Unregister(ctx, topic, channel))...)
 }
 
-func (c *Cluster) unregister(ctx context.Context, topic, channel string) error {
+// Unregister removes a channel or, if channel is empty, a topic from every nsqlookupd, so
+// that new nodes do not copy it.
+func (c *Cluster) Unregister(ctx context.Context, topic, channel string) error {
 	var errs []error
 	for _, l := range *c.lookupds.Load() {
 		if err := l.change(ctx, "delete", topic, channel); err != nil {
@@ -143,7 +147,7 @@ func (c *Cluster) IsSoleReader(ctx context.Context, topic, channel string) (sole
 		if !n.Connected() || n.Stalled(now) {
 			continue
 		}
-		topics, err := n.stats(ctx, topic, "")
+		topics, err := n.Stats(ctx, topic, "")
 		for _, t := range topics {
 			if t.Paused || slices.ContainsFunc(t.Channels, func(c ChannelStats) bool { return c.Name != channel || c.Paused }) {
 				return false

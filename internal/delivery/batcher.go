@@ -32,7 +32,7 @@ type batcher struct {
 	jammed    bool // batches have been handed back for lack of a worker; none is gathered until a run ends
 	draining  bool
 	stopped   bool
-	halted    bool
+	paused    bool
 	timer     *time.Timer // calls poll while any batch waits
 }
 
@@ -140,10 +140,10 @@ func (bt *batcher) advance() {
 		// would become dead letters, so they leave only when bad events are an unlikely cause.
 		leave = n.remove(func(part *batch) bool { return part.due.After(now) || n.outage() || n.paced() && !part.own() })
 	}
-	if bt.halted {
+	if bt.paused {
 		leave = append(leave, bt.evict()...)
 	}
-	for !bt.stopped && !bt.halted && bt.running < bt.pool.workers {
+	for !bt.stopped && !bt.paused && bt.running < bt.pool.workers {
 		b := bt.next(now)
 		if b == nil {
 			break

@@ -21,7 +21,7 @@ type part struct {
 }
 
 // ReceiveCalls takes a bundle of calls that their caller has sent straight to this
-// replica. They are the service's all the same, and can be handed back. nsqd does not
+// replica. They still belong to the service, and can be handed back. nsqd does not
 // hold them, because their caller sends them again if this replica goes. frame is the
 // pooled buffer that the bundle is in, or nil.
 func (e *Engine) ReceiveCalls(via *broker.Node, calls wire.Bundle, frame []byte) error {
@@ -32,7 +32,7 @@ func (e *Engine) ReceiveCalls(via *broker.Node, calls wire.Bundle, frame []byte)
 	h, now := calls.Header, time.Now()
 	from, held := OriginOf(&h, via), !h.Doubtful && e.Ledger.Take(h.Numbers)
 	h.Kind = wire.Messages
-	e.Cork.Woke(1) // the first answer is to wait for the last part
+	e.Cork.Woke(1) // holds the first response back until the last part is queued
 	defer e.Cork.Ran(1)
 	bundles, sharing := make([]bundle, len(parts)), new(atomic.Int32)
 	sharing.Store(int32(len(parts))) // a part that is forwarded leaves the frame to the garbage collector

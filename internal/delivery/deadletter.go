@@ -107,9 +107,9 @@ func compareOrigins(a, b wire.Bundle) int {
 // publishOnlyCopy publishes dead letters that nsqd would not deliver again, and keeps
 // trying until the instance shuts down.
 func (e *Engine) publishOnlyCopy(contentType string, n int, body []byte, done func(accepted bool)) {
-	e.unsafe.Add(1)
+	e.unpublished.Add(1)
 	e.Outbox.Republish(e.Timeout, e.deadLetterDest(contentType), body, time.Time{}, listenerFunc(func(err error) {
-		defer e.unsafe.Add(-1)
+		defer e.unpublished.Add(-1)
 		switch {
 		case errors.Is(err, context.DeadlineExceeded) && !e.leaving():
 			e.publishOnlyCopy(contentType, n, body, done)

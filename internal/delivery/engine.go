@@ -102,8 +102,9 @@ type Engine struct {
 	channels         atomic.Uint64 // numbers the multicast channels
 	retries, letters *numbers.Counter
 	backlogs         backlogs
-	// These count the dead letters of which nsqd has no other copy.
-	unsafe, lost atomic.Int64
+	// Of the dead letters that exist only in this process, these count the bundles that nsqd
+	// has yet to accept, and the letters that it did not accept during Shutdown.
+	unpublished, lost atomic.Int64
 
 	accepting     context.Context // ends at StopAccepting
 	stopAccepting context.CancelFunc
@@ -198,7 +199,7 @@ func (e *Engine) Drain(ctx, late context.Context) (err error) {
 	}
 	e.backlogs.close()
 	// Each of these publishes ends by itself within Timeout.
-	for e.unsafe.Load() > 0 && (late.Err() == nil || e.Roster.Err() == nil) {
+	for e.unpublished.Load() > 0 && (late.Err() == nil || e.Roster.Err() == nil) {
 		time.Sleep(time.Millisecond)
 	}
 	return err

@@ -42,7 +42,7 @@ func (q *queue) rebalance() {
 		return q.overdue(b, alone, now)
 	})
 	if len(overdue) > 0 && stuck && !alone && q.busy == q.workers {
-		q.paused = true // or else the hand-backs would come straight back here
+		q.backedOff = true // or else the hand-backs would come straight back here
 		q.setReady(0)
 	}
 	q.unlock()

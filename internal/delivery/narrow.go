@@ -22,7 +22,7 @@ const (
 //
 // A batch that fails is split, and its parts run again, until an event fails alone. Only
 // that uses an attempt. While a database is down, this would take two runs for each
-// event. Nothing tells that case from many bad events, except that no run succeeds. So
+// event. That case differs from many bad events only in that no run succeeds. So
 // failures in a row slow the runs down, and the first success ends that.
 //
 // A success also shows that the events which have failed alone are probably bad. Their

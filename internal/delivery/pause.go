@@ -8,21 +8,20 @@ import (
 	"github.com/colonymq/colony/internal/wait"
 )
 
-// While an operator has a subscription paused, its queue is halted: no job starts. What is
-// the service's goes back to nsqd, where it waits through restarts. What only this instance
-// can handle stays here.
+// While an operator has a subscription paused, no job starts. Unicast messages go back to
+// nsqd, where they wait through restarts. Those that only this instance can handle stay here.
 
 // Pauses is what an Engine needs to know what is paused.
 type Pauses interface {
 	Watch(l wait.Limit, contentType string, shared bool, onChange func(paused bool)) *pause.Watch
 }
 
-// halt applies a pause, or its end.
-func (sub *Subscription) halt(halted bool) {
+// setPaused applies a pause, or its end.
+func (sub *Subscription) setPaused(paused bool) {
 	q := sub.queue
 	var unstarted []rest
 	q.mu.Lock()
-	if q.halted = halted; halted {
+	if q.paused = paused; paused {
 		unstarted = q.remove(q.evicts)
 	} else if q.hasWork() {
 		q.wakeWorker()
@@ -34,36 +33,36 @@ func (sub *Subscription) halt(halted bool) {
 	q.giveUp(unstarted, math.MaxInt)
 	if bt := sub.batcher; bt != nil {
 		bt.mu.Lock()
-		bt.halted = halted
+		bt.paused = paused
 		bt.advance()
 	}
 }
 
 // evicts reports whether a bundle is to go back to nsqd because of a pause. An oversize
 // one stays, since requeueing it would use an attempt.
-func (q *queue) evicts(b *bundle) bool { return q.halted && q.transferable(b) && !b.oversize }
+func (q *queue) evicts(b *bundle) bool { return q.paused && q.transferable(b) && !b.oversize }
 
 // readyOf returns a lane's RDY count. The channel may not be paused on every node yet, and
 // hand-backs must not come straight back.
 func (q *queue) readyOf(l *lane) int {
-	if q.halted && q.shared {
+	if q.paused && q.shared {
 		return 0
 	}
 	return l.ready + l.parked
 }
 
 // setAside takes back a job that a worker has but has not started, and reports true, if the
-// queue is halted.
+// queue is paused.
 func (q *queue) setAside(job *Job) bool {
 	q.mu.Lock()
-	halted, evicted := q.halted, q.evicts(job.bundle)
+	paused, evicted := q.paused, q.evicts(job.bundle)
 	q.unlock()
 	if evicted {
 		job.HandBack()
-	} else if halted {
+	} else if paused {
 		job.Resume(nil)
 	}
-	return halted
+	return paused
 }
 
 // evict removes the batches that have not started and can be handed back. The caller holds mu.
@@ -78,8 +77,8 @@ func (bt *batcher) evict() []*batch {
 // awaitHandlers returns, after drain, once every bundle is complete. During a pause it waits
 // only for the handlers that are running.
 func (sub *Subscription) awaitHandlers(ctx context.Context) error {
-	q, l, halted := sub.queue, wait.On(ctx), false
-	if err := q.await(l, func() bool { halted = q.halted; return halted || len(q.bundles) == 0 }); err != nil || !halted {
+	q, l, paused := sub.queue, wait.On(ctx), false
+	if err := q.await(l, func() bool { paused = q.paused; return paused || len(q.bundles) == 0 }); err != nil || !paused {
 		return err
 	}
 	if sub.batcher != nil {

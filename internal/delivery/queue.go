@@ -52,12 +52,12 @@ type queue struct {
 	held     int // bytes of all bundles
 	largest  int // the size of the largest bundle so far
 	draining bool
-	halted   bool // an operator has paused the subscription
+	paused   bool // an operator has paused the subscription
 
-	ticker  *time.Timer // nil unless it is running
-	started int         // envelopes that workers have taken since the last tick
-	pace    int         // envelopes per tick, lately
-	paused  bool        // RDY is 0 until a worker comes back
+	ticker    *time.Timer // nil unless it is running
+	started   int         // envelopes that workers have taken since the last tick
+	pace      int         // envelopes per tick, lately
+	backedOff bool        // RDY is 0 until a worker comes back
 	workerPool
 	parking
 	slots
@@ -197,16 +197,16 @@ func (q *queue) resume(t task) {
 	q.wakeWorker()
 }
 
-func (q *queue) hasWork() bool { return !q.halted && q.waiting+len(q.resumed) > 0 }
+func (q *queue) hasWork() bool { return !q.paused && q.waiting+len(q.resumed) > 0 }
 
 // take returns the next task. Lanes take turns, so that a backlog on one nsqd
 // does not starve the others.
 func (q *queue) take() (task, bool) {
-	if q.halted {
+	if q.paused {
 		return task{}, false
 	}
-	if q.paused {
-		q.paused = false
+	if q.backedOff {
+		q.backedOff = false
 		q.setReady(1)
 	}
 	if len(q.resumed) > 0 {

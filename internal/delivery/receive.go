@@ -3,7 +3,6 @@ package delivery
 import (
 	"errors"
 	"fmt"
-	"strconv"
 	"time"
 
 	"github.com/nsqio/go-nsq"
@@ -58,8 +57,7 @@ func (sub *Subscription) receive(b *bundle) {
 
 // wrap makes a bundle with one envelope of a plain NSQ message.
 func wrap(m *nsq.Message) wire.Bundle {
-	// nsqd's IDs can repeat between nodes, so the time is part of ours.
-	e := wire.Envelope{ID: string(m.ID[:]) + "-" + strconv.FormatInt(m.Timestamp, 36), Time: m.Timestamp, Payload: m.Body}
+	e := wire.Envelope{ID: wire.PlainID(m.ID, m.Timestamp), Time: m.Timestamp, Payload: m.Body}
 	return wire.Bundle{Records: [][]byte{e.Record()}}
 }
 

@@ -73,8 +73,8 @@ func (c *claimant) Won(won numbers.Set) {
 	b := (*bundle)(c)
 	b.Narrow(won)
 	b.tracked = true
-	// No live replica accounts for the delivery before this one. Listing dead letters
-	// requeues them, so there that means nothing.
+	// No live replica accounts for the delivery before this one. That means a crash,
+	// except for a dead letter, which is requeued whenever it is listed.
 	if crashed := len(won) > 0 && b.message.Attempts > 1 && b.Reason == "" && !b.oversize; !crashed {
 		c.run()
 		return

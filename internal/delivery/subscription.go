@@ -120,7 +120,7 @@ func (sub *Subscription) start(l wait.Limit) error {
 	} else {
 		e.Ledger.Prepare()
 	}
-	sub.pause = e.Pauses.Watch(l, sub.contentType, !sub.options.Broadcast, sub.halt)
+	sub.pause = e.Pauses.Watch(l, sub.contentType, !sub.options.Broadcast, sub.setPaused)
 	e.backlogs.attach(sub)
 	topics := slices.Compact([]string{sub.topic, sub.privateTopic})
 	for _, topic := range topics {

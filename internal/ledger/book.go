@@ -177,8 +177,8 @@ func (b *book[C]) setSiblings(tokens []uint64) {
 	}
 }
 
-// greet asks the siblings that have not yet said it what is contested. Claims that
-// they made before they knew of this replica have not reached it.
+// greet asks each sibling what is contested, unless it has answered that. Claims that a
+// sibling made before it knew of this replica have not arrived here.
 func (b *book[C]) greet() {
 	for token, synced := range b.siblings {
 		if !synced {

@@ -11,7 +11,7 @@ import (
 // let go, before it asks again.
 const askAgainAfter = 500 * time.Millisecond
 
-// A claim is the wish of one doubtful delivery to run its envelopes. It asks every
+// A claim is the request of one doubtful delivery to run its envelopes. It asks every
 // sibling in a round, and wins if none holds them or has a better claim.
 type claim[C comparable] struct {
 	by C
@@ -20,7 +20,7 @@ type claim[C comparable] struct {
 	answered map[uint64]bool // the siblings that have no objection in this round
 	askAt    time.Time
 	waiting  bool        // it has met another copy
-	opposed  numbers.Set // what the replica holds that has last made it wait
+	opposed  numbers.Set // the numbers held by the replica that last made it wait
 }
 
 // An outcome is news for the maker of a claim.

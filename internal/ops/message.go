@@ -2,7 +2,6 @@ package ops
 
 import (
 	"cmp"
-	"strconv"
 	"time"
 
 	"github.com/nsqio/go-nsq"
@@ -35,8 +34,7 @@ type Message struct {
 // a bundle that cannot be decoded, becomes one Message with the whole body as its
 // payload.
 func unpack(m *nsq.Message) []Message {
-	// Its ID is the one that a service gives to a plain NSQ message.
-	id, arrived := string(m.ID[:])+"-"+strconv.FormatInt(m.Timestamp, 36), time.Unix(0, m.Timestamp)
+	id, arrived := wire.PlainID(m.ID, m.Timestamp), time.Unix(0, m.Timestamp)
 	whole := Message{ID: id, Time: arrived, Payload: m.Body, Attempt: 1, Died: arrived}
 	if !wire.IsBundle(m.Body) {
 		return []Message{whole}

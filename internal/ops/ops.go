@@ -1,6 +1,6 @@
 // Package ops does for the command line what the public API cannot: it counts
 // what waits in NSQ, watches a topic without consuming it, lists and replays
-// dead letters, and removes channels.
+// dead letters, pauses handlers, and removes channels.
 package ops
 
 import (

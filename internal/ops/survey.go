@@ -136,7 +136,6 @@ func (c *Client) listQueues(ctx context.Context, nodes []*broker.Node, answered 
 		topics, err := n.Topics(ctx)
 		errs, answered[n] = append(errs, err), err == nil
 		for _, topic := range topics {
-			// An ephemeral topic with nothing in it is no queue. One such marks a failed disk.
 			if !isSurveyed(topic.Name) {
 				continue
 			}

@@ -5,6 +5,7 @@ import (
 	"fmt"
 
 	"github.com/colonymq/colony/internal/broker"
+	"github.com/colonymq/colony/internal/names"
 	"github.com/colonymq/colony/internal/roster"
 	"github.com/colonymq/colony/internal/wire"
 )
@@ -30,7 +31,7 @@ type Dest struct {
 
 func (d Dest) scope() wire.Scope {
 	switch {
-	case d.Instance != 0 && d.Kind != wire.Calls: // those are the service's all the same
+	case d.Instance != 0 && d.Kind != wire.Calls: // calls for one replica still belong to its service
 		return wire.ToInstance
 	case d.Service != "":
 		return wire.ToService
@@ -52,7 +53,7 @@ func (a Address) Instance(v *roster.View) (*roster.Member, error) {
 		return nil, fmt.Errorf("%w: %q has no instance %q", ErrNoResponders, a.Service, a.ID)
 	}
 	if _, ok := to.Sub(a.ContentType); !ok {
-		return nil, fmt.Errorf("%w: instance %q of %q has no handler for it", ErrNoResponders, a.ID, a.Service)
+		return nil, fmt.Errorf("%w: %s has no handler for it", ErrNoResponders, names.Describe(a.Service, a.ID))
 	}
 	return to, nil
 }

@@ -19,7 +19,7 @@ import (
 const (
 	// maxYields bounds how often a flush lets other goroutines add to its bundle.
 	maxYields = 32
-	// After quiet bundles of one envelope it does not, since nobody is about to.
+	// After quiet bundles in a row with one envelope each, a flush no longer yields.
 	quiet = 8
 )
 
@@ -214,7 +214,7 @@ func (q *queue) try(l wait.Limit, batches []*Batch) (accepted int, err error) {
 		if b.durable {
 			route = &q.durable
 		}
-		messages[i].Body, messages[i].Envelopes = b.body, int(b.numbers.End-b.numbers.First)
+		messages[i].Body, messages[i].Envelopes = b.body, b.len()
 		// Nothing is to wait on an ephemeral queue, so its receiver keeps it until it is due.
 		if b.due != 0 && !b.kept && q.route.Instance == 0 {
 			messages[i].Delay = time.Until(wire.Time(b.due))

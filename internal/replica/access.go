@@ -29,7 +29,7 @@ func (s *Store) Get(ctx context.Context, key wire.Key) ([]byte, bool, error) {
 		return value, true, nil
 	}
 	if !s.everSynced.Load() || s.ctx.Err() != nil {
-		if s.Start(); s.ctx.Err() == nil && s.Disagreement() != nil {
+		if s.Start(); s.ctx.Err() == nil && s.disagreement() != nil {
 			return nil, false, nil
 		}
 		if _, err := s.await(s.config.Timeout.Limit(ctx, time.Now())); err != nil {
@@ -157,7 +157,7 @@ func (s *Store) unavailable() error {
 	if sub := s.sub.Load(); sub != nil {
 		refused = sub.Err()
 	}
-	if err := cmp.Or(s.config.Roster.Err(), refused, s.config.Cluster.Refusal(s.config.Topic), s.Disagreement()); err != nil {
+	if err := cmp.Or(s.config.Roster.Err(), refused, s.config.Cluster.Refusal(s.config.Topic), s.disagreement()); err != nil {
 		return err
 	}
 	return errors.New("the cache is not in sync; it needs more than half of the nsqd that its replicas count")

@@ -23,9 +23,9 @@ func (s *Store) HeardOf(from *wire.Header, note *wire.Note) {
 	}
 }
 
-// Disagreement returns an error if the cache is in use, and Config.NSQD differs so
+// disagreement returns an error if the cache is in use, and Config.NSQD differs so
 // much among the replicas that this one cannot have a quorum.
-func (s *Store) Disagreement() error {
+func (s *Store) disagreement() error {
 	cluster := s.config.Cluster.Snapshot()
 	s.mu.Lock()
 	defer s.mu.Unlock()

@@ -69,7 +69,7 @@ func (r *Roster) updateAttachments() {
 		r.view.Store(nil)
 		r.detached = time.Now()
 	}
-	// Every peer gets each note, so there are as few as will do. Otherwise a colony that
+	// Every peer gets each note, so as few as possible are sent. Otherwise a colony that
 	// loses connections because it is overloaded would never recover.
 	self := r.profileLocked()
 	callersMustHear := len(ended) > 0 && slices.ContainsFunc(self.Subs, func(s wire.Sub) bool { return s.Shared })

@@ -60,7 +60,7 @@ type Config struct {
 
 // A Roster is one instance's knowledge of the colony.
 type Roster struct {
-	// PauseNews fires when another replica has sent a note with an epoch of pausing.
+	// PauseNews fires when another replica has announced a pause or a resume.
 	PauseNews wait.Wakeup
 
 	changed wait.Signal // fires when an attachment opens, syncs or ends

@@ -144,7 +144,7 @@ func (t *table[N]) applyChannelList(node N, tokens map[uint64]bool, requested ti
 	for token, r := range t.members {
 		if p, ok := r.on[node]; ok && !tokens[token] && p.at.Before(requested) {
 			delete(r.on, node)
-			vanished = vanished || !r.Leaving // the goodbye of one that is may be on its way
+			vanished = vanished || !r.Leaving // a leaving member's goodbye may be on its way
 		}
 	}
 	for token := range tokens {

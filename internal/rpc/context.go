@@ -11,7 +11,8 @@ import (
 
 // A requestContext is the context of a request's handler: that of the
 // subscription, with the caller's deadline, cancelled when the handler returns or
-// the caller gives up. Most handlers never wait on it, so its channel and timer are made on demand.
+// the caller gives up. Most handlers never wait on it, so its channel and timer
+// are made on demand.
 type requestContext struct {
 	deadline int64 // in Unix nanoseconds; 0 for none
 	in       *incoming

@@ -98,7 +98,7 @@ func New(config Config) *Endpoint {
 // because credit bounds what a stream can hold, and it copies what it keeps.
 func (ep *Endpoint) Receive(via *broker.Node, b wire.Bundle) error {
 	from := delivery.OriginOf(&b.Header, via)
-	ep.Outbox.Cork.Woke(1) // a caller's next request is to wait for the last reply
+	ep.Outbox.Cork.Woke(1) // holds the callers' next requests back until the last reply is delivered
 	defer ep.Outbox.Cork.Ran(1)
 	var e wire.Envelope
 	for _, record := range b.Records {

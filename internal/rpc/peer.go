@@ -120,7 +120,7 @@ func (c *collector) check(m members, now time.Time, maxSilence time.Duration) (w
 }
 
 func (c *collector) checkPeer(p *peer, m members, now time.Time) {
-	c.unblock(p, 1) // a slow reader is not to make its responder time out
+	c.unblock(p, 1) // or a slow reader would make its responder time out
 	switch {
 	case p.done:
 	case p.token == 0 && c.openEnded(): // the request can wait for a replica that has yet to start

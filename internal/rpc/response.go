@@ -37,7 +37,7 @@ type Response struct {
 	Header  map[string]string
 	// ContentType and MessageID are empty if they are those of the request.
 	ContentType, MessageID string
-	// Err is a *Failure if the responder has failed, or wraps ErrResponderLost.
+	// Err is a *Failure if the responder has failed, or wraps ErrResponderLost or ErrPaused.
 	Err error
 	// Asked is not nil if the response is a request too.
 	Asked    *Responder

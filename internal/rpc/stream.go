@@ -87,7 +87,7 @@ func (st *Stream) check(view *roster.View, now time.Time) (waiting bool) {
 		again.envelope.Payload, again.envelope.Header = bytes.Clone(again.envelope.Payload), maps.Clone(again.envelope.Header)
 	}
 	st.unlockAndWake()
-	// A replica of the last release would run the request twice.
+	// A replica that reads only version 1 of the wire format would run the request twice.
 	if again.sequence != 0 && !view.Outdated(&roster.Audience{ContentType: again.dest.ContentType}) {
 		st.endpoint.Outbox.Resend(again.dest, again.sequence, again.number, &again.envelope)
 	}

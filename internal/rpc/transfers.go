@@ -8,7 +8,7 @@ import (
 )
 
 // The transfers to one caller take turns at laneSlots slots, each for slotSize bytes that
-// the caller has yet to confirm. That is all that another message can find ahead of it.
+// the caller has yet to confirm. So no other message waits behind more than that.
 const laneSlots, slotSize = 4, 256 << 10
 
 // A lane is what the transfers to one caller share.

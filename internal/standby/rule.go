@@ -17,8 +17,8 @@ const (
 	promote         // the original may be lost
 )
 
-// lateTimer times Waits.Drained is how late nsqd's timer for a deferred original may be.
-// It looks at only a few channels at a time.
+// nsqd may release a deferred original up to lateTimer times Waits.Drained late, because
+// it scans only a few channels at a time.
 const lateTimer = 4
 
 // A sample is what one nsqd has said of the originals' queue.

@@ -15,8 +15,10 @@ import (
 )
 
 const (
+	// The pause between two Closing controls is at least askPerInstance for each instance asked.
 	askPerInstance = 10 * time.Millisecond
-	few            = 8
+	// If at most few instances are silent, the roster checks whether they have died.
+	few = 8
 )
 
 var errSilent = errors.New("it does not answer")

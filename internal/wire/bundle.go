@@ -11,6 +11,7 @@ import (
 	"errors"
 	"fmt"
 	"hash/crc32"
+	"strconv"
 )
 
 const (
@@ -159,6 +160,12 @@ func (b Bundle) Encode() []byte {
 // IsBundle reports whether body starts with the magic. One that does not is a
 // plain NSQ message.
 func IsBundle(body []byte) bool { return bytes.HasPrefix(body, []byte(Magic)) }
+
+// PlainID returns the message ID of a plain NSQ message. nsqd's own IDs can repeat between
+// nodes, so it includes nsqd's timestamp.
+func PlainID(id [16]byte, timestamp int64) string {
+	return string(id[:]) + "-" + strconv.FormatInt(timestamp, 36)
+}
 
 // IsIntact reports whether body is a bundle with the right checksum.
 func IsIntact(body []byte) bool {

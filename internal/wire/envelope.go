@@ -239,5 +239,5 @@ func Copy(payload []byte) []byte {
 	return owned
 }
 
-// MayAsk reports whether a record's envelope can have an Ask, without decoding it.
+// MayAsk reports, without decoding a record, whether its envelope may be a request.
 func MayAsk(record []byte) bool { return len(record) > 0 && record[0]&hasAsk != 0 }

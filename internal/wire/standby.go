@@ -2,10 +2,9 @@ package wire
 
 import "time"
 
-// An Original says where the bundle is of which a message is the standby copy.
+// An Original tells the reader of a standby copy where the original bundle is.
 //
-// A copy is that bundle, then optional fields, then one byte with their length. So
-// both can be published from one buffer.
+// A copy is that bundle, then optional fields, then one byte with their length.
 type Original struct {
 	Node    uint64        // the nsqd that has it
 	Started int64         // when that nsqd had started, in Unix seconds, or 0

@@ -1,3 +1,3 @@
-// Package upgrade tests a deploy from the last release: instances built from
+// Package upgrade tests a deploy from the first release: instances built from
 // that commit run beside instances built from the working tree.
 package upgrade

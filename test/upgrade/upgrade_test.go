@@ -48,7 +48,7 @@ func noEventIsLostInARollingDeploy(_ *testing.T, d *deployment) {
 		d.send()
 		d.add(d.current, fmt.Sprint("new-", i+1))
 		d.send()
-		// The last release does not keep the multicast events of a replica that
+		// The first release does not keep the multicast events of a replica that
 		// stops. Unicast events are slower, and many still wait.
 		d.awaitOwnEvents()
 		d.remove(replica)

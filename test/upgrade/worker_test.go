@@ -32,13 +32,13 @@ type programs struct{ old, current string }
 
 func build(t *testing.T) programs {
 	if os.Getenv("COLONY_TEST_INSTALL") == "" {
-		t.Skip("builds the last release; set COLONY_TEST_INSTALL=1, as .ci/run does")
+		t.Skip("builds the first release; set COLONY_TEST_INSTALL=1, as .ci/run does")
 	}
 	if _, err := exec.LookPath("git"); err != nil {
-		t.Skip("needs git, to get the last release")
+		t.Skip("needs git, to get the first release")
 	}
 	if out, err := exec.CommandContext(t.Context(), "git", "-C", root, "cat-file", "-e", release+"^{commit}").CombinedOutput(); err != nil {
-		t.Skipf("needs a clone whose history has the last release, commit %s: %s", release, out)
+		t.Skipf("needs a clone whose history has the first release, commit %s: %s", release, out)
 	}
 	archive := run(t, root, "git", "archive", "--format=zip", release)
 	files, err := zip.NewReader(bytes.NewReader(archive), int64(len(archive)))

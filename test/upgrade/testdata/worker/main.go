@@ -1,5 +1,5 @@
 // Worker is a service instance that takes commands on its standard input, and
-// shuts down when that ends. It must compile against the last release too.
+// shuts down when that ends. It must compile against the first release too.
 //
 // It prints "ok RESULT" or "error TEXT" once it is live and after each command,
 // and "ran CONTENT-TYPE PAYLOAD" for each event that it has handled.
