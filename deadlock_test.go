@@ -1,9 +1,11 @@
 package colony_test
 
 import (
+	"bytes"
 	"context"
 	"errors"
 	"fmt"
+	"net"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -162,4 +164,71 @@ func TestACycleWithAWayOutIsNoDeadlock(t *testing.T) {
 		})
 	}
 	calls.Wait()
+}
+
+// A damagingConn damages the first message that it reads with a text in it, and calls lost.
+type damagingConn struct {
+	net.Conn
+	text []byte
+	once *sync.Once
+	lost func()
+}
+
+func (c damagingConn) Read(p []byte) (int, error) {
+	n, err := c.Conn.Read(p)
+	if at := bytes.Index(p[:n], c.text); at >= 0 {
+		c.once.Do(func() { p[at]++; c.lost() })
+	}
+	return n, err
+}
+
+// Until the response is sent again, a seems to wait for the worker of b, which waits for a.
+func TestALostResponseIsNoDeadlock(t *testing.T) {
+	c, once := newCluster(t), new(sync.Once)
+	lost, lose := newGate(t)
+	a := c.Service("a", func(config *colony.Config) {
+		config.Dial = func(ctx context.Context, network, addr string) (net.Conn, error) {
+			conn, err := new(net.Dialer).DialContext(ctx, network, addr)
+			return damagingConn{conn, []byte("the answer of b"), once, lose}, err
+		}
+	})
+	b, boss := c.Service("b"), c.Service("boss")
+	for s, other := range map[*colony.Service]string{a: "b", b: "a"} {
+		handle(t, s, s.Name, func(ctx context.Context, m colony.Message) ([]byte, error) {
+			if string(m.Payload) == "inner" {
+				return []byte("the answer of " + s.Name), nil
+			}
+			_, err := s.Call(ctx, message(other, "inner"))
+			return nil, err
+		}, colony.Concurrency(1))
+	}
+
+	first := background(func() error {
+		_, err := boss.Call(within(t, patience), message("a", "outer"))
+		return err
+	})
+	receive(t, lost)
+	call(t, boss, message("b", "outer"))
+	assert.NoError(t, receive(t, first))
+}
+
+func TestACallInTheBackgroundIsNoDeadlock(t *testing.T) {
+	c, result := newCluster(t), make(chan error, 1)
+	a, b := c.Service("a"), c.Service("b")
+	handle(t, a, "work", func(ctx context.Context, m colony.Message) ([]byte, error) {
+		if string(m.Payload) == "inner" {
+			return nil, nil
+		}
+		go func() {
+			ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), patience)
+			defer cancel()
+			_, err := a.Call(ctx, message("help", ""))
+			result <- err
+		}()
+		return sleeping(time.Second)(ctx, m)
+	}, colony.Concurrency(1))
+	handle(t, b, "help", relay(b, "work", func(string) (string, bool) { return "inner", true }))
+
+	call(t, c.Service("boss"), message("work", "outer"))
+	assert.NoError(t, receive(t, result))
 }

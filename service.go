@@ -107,7 +107,7 @@ func start(c Config, waits standby.Waits) *Service {
 		Retried: s.counter(Retried), DeadLettered: s.counter(DeadLettered), Dropped: s.counter(Dropped),
 	})
 	s.rpc = rpc.New(rpc.Config{
-		Space: self.Space, Broker: in.Cluster, Outbox: in.Outbox, Roster: in.Roster, Cache: s.store, Timeout: &s.timeout,
+		Space: self.Space, Broker: in.Cluster, Outbox: in.Outbox, Window: in.Window, Roster: in.Roster, Cache: s.store, Timeout: &s.timeout,
 		FailureOf: failureOf, LookedUp: s.countLookup, Shed: s.counter(Shed),
 	})
 	in.Start(instance.Receivers{

@@ -115,7 +115,7 @@ func (s *Store) lookOrClaim(ctx context.Context, ss *session, key wire.Key, ttl 
 		if e, ok := ss.table.lookup(key); !claimed.complete || !ok || e.stamp != stamp {
 			return
 		}
-		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), allowed)
+		ctx, cancel := context.WithTimeout(wait.Uncancelled(ctx), allowed)
 		defer cancel()
 		defer context.AfterFunc(s.ctx, cancel)()
 		defer s.fill(ss, wire.Entry{Key: key, Stamp: stamp}, ttl, l)

@@ -17,6 +17,9 @@ type report struct {
 	Service string   `json:"service"`
 	Pools   []pool   `json:"pools"`
 	Targets []target `json:"targets"`
+	// InTransit is filled in place of the rest if the inquiry is about that. It lists, by
+	// their caller, the requests with a response that may not have arrived.
+	InTransit map[uint64][]uint64 `json:"in_transit,omitempty"`
 }
 
 // A pool is the workers of one handler.
@@ -190,14 +193,23 @@ func (g *waitGraph) find(root vertex) (d *deadlock, missing map[uint64]bool) {
 	return d, nil
 }
 
-// fingerprint is the same for two deadlocks only if they are made of the same calls.
-func (d *deadlock) fingerprint(seed maphash.Seed) (sum uint64) {
+// calls returns those that its workers wait for.
+func (d *deadlock) calls() map[requestID]bool {
+	calls := map[requestID]bool{}
 	for v := range d.toward {
 		if v.worker != wholePool {
 			for _, c := range d.graph.pool(v).Waiting[v.worker].Calls {
-				sum += maphash.Comparable(seed, requestID{v.instance, c.Ask})
+				calls[requestID{v.instance, c.Ask}] = true
 			}
 		}
+	}
+	return calls
+}
+
+// fingerprint is the same for two deadlocks only if they are made of the same calls.
+func (d *deadlock) fingerprint(seed maphash.Seed) (sum uint64) {
+	for id := range d.calls() {
+		sum += maphash.Comparable(seed, id)
 	}
 	return sum
 }

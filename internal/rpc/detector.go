@@ -32,6 +32,10 @@ const (
 // Reports are made at different moments, and together may show a deadlock that never was.
 // But a call that has ended never opens again. So if two looks in a row find the same calls,
 // all were waiting at once in between.
+//
+// A call whose response is late or lost looks like one that waits for a worker. So between
+// the two looks, the instances are asked which of their responses are unacknowledged. Any
+// other has arrived, and its call is not in the second look.
 type detector struct {
 	endpoint *Endpoint
 	seed     maphash.Seed
@@ -79,7 +83,7 @@ func (d *detector) look(ctx context.Context) bool {
 		if id := found.fingerprint(d.seed); slices.Contains(before, id) {
 			d.resolve(found, now)
 			broken = true
-		} else {
+		} else if !d.mayBeAnswered(ctx, found) {
 			d.suspects = append(d.suspects, id)
 		}
 	}
@@ -101,16 +105,44 @@ func (d *detector) search(ctx context.Context, g *waitGraph, root vertex) *deadl
 		if len(missing) == 0 {
 			return found
 		}
-		tokens, reports := slices.Collect(maps.Keys(missing)), make([]*report, len(missing))
-		var asking sync.WaitGroup
-		for i, token := range tokens {
-			asking.Go(func() { reports[i] = d.endpoint.inquire(ctx, token) })
-		}
-		asking.Wait()
-		for i, token := range tokens {
-			g.add(token, reports[i])
+		tokens := slices.Collect(maps.Keys(missing))
+		for i, r := range d.inquireAll(ctx, tokens, aboutWorkers) {
+			g.add(tokens[i], r)
 		}
 	}
+}
+
+// mayBeAnswered reports whether a response to one of a deadlock's calls may be on its way.
+func (d *detector) mayBeAnswered(ctx context.Context, found *deadlock) bool {
+	var tokens []uint64
+	for token, r := range found.graph.reports {
+		if r != nil {
+			tokens = append(tokens, token)
+		}
+	}
+	calls := found.calls()
+	for _, r := range d.inquireAll(ctx, tokens, aboutResponses) {
+		if r == nil {
+			return true
+		}
+		for caller, asks := range r.InTransit {
+			if slices.ContainsFunc(asks, func(ask uint64) bool { return calls[requestID{caller, ask}] }) {
+				return true
+			}
+		}
+	}
+	return false
+}
+
+// inquireAll asks several instances at once, and returns their reports in the same order.
+func (d *detector) inquireAll(ctx context.Context, tokens []uint64, about subject) []*report {
+	reports := make([]*report, len(tokens))
+	var asking sync.WaitGroup
+	for i, token := range tokens {
+		asking.Go(func() { reports[i] = d.endpoint.inquire(ctx, token, about) })
+	}
+	asking.Wait()
+	return reports
 }
 
 // resolve fails the calls of one worker, which is enough for the others to go on. If that

@@ -50,6 +50,7 @@ type Config struct {
 	Space   names.Space
 	Broker  Broker
 	Outbox  *outbox.Outbox // not an interface, which would move each envelope to the heap
+	Window  Window
 	Roster  Roster
 	Cache   Cache
 	Timeout *wait.Timeout
@@ -113,7 +114,7 @@ func (ep *Endpoint) Receive(via *broker.Node, b wire.Bundle) error {
 		case wire.Cancel:
 			ep.cancelled.add(requestID{b.Token, e.Answer})
 		case wire.Inquire:
-			ep.answerInquiry(from, e.Answer)
+			ep.answerInquiry(from, e.Answer, subject(e.Seq))
 		case wire.More, wire.Last, wire.Done, wire.Failed, wire.Lost:
 			ep.deliver(from, &e)
 		case wire.Offer, wire.Piece, wire.Withdraw:

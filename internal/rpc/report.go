@@ -18,8 +18,22 @@ import (
 // inquiryTimeout is how long an instance has to give its report. A silent one counts as busy.
 const inquiryTimeout = time.Second
 
+// A subject is what an inquiry asks about. It crosses the wire in Seq.
+type subject uint64
+
+const (
+	aboutWorkers subject = iota
+	aboutResponses
+)
+
+// Window is what an Endpoint needs to know which of its responses may not have arrived.
+type Window interface {
+	Unacknowledged(wire.Kind) map[uint64][][]byte
+}
+
 // A nestedCall is what a stream knows of the handler that waits for it.
 type nestedCall struct {
+	ctx   context.Context // of the call
 	job   *delivery.Job
 	in    *incoming // nil for an event
 	since time.Time
@@ -36,7 +50,7 @@ func (st *Stream) nest(ctx context.Context, job *delivery.Job, now time.Time) {
 	in, _ := ctx.Value(incomingKey{}).(*incoming)
 	st.endpoint.meet(job)
 	st.mu.Lock()
-	st.nested = &nestedCall{job, in, now}
+	st.nested = &nestedCall{ctx, job, in, now}
 	st.mu.Unlock()
 	st.endpoint.nesting.Send()
 }
@@ -97,6 +111,10 @@ func (w *waits) add(st *Stream, view *roster.View) {
 	if w.any = w.any || nested != nil; nested == nil || st.done || st.head < len(st.unread) || len(st.assemblies) > 0 {
 		return
 	}
+	if wait.IsDetached(nested.ctx) {
+		st.nested = nil // its handler does not wait for it
+		return
+	}
 	c := openCall{Ask: st.id, Query: queryHash(st.contentType, st.sent.envelope.CacheKey)}
 	for _, p := range st.peers {
 		if !p.done {
@@ -145,12 +163,31 @@ func queryHash(contentType, key string) uint64 {
 	return hash.Sum64()
 }
 
+// inTransit returns the report on the responses that their callers have not acknowledged.
+func (ep *Endpoint) inTransit() *report {
+	r := &report{InTransit: map[uint64][]uint64{}}
+	for caller, bodies := range ep.Window.Unacknowledged(wire.Replies) {
+		for _, body := range bodies {
+			b, _ := wire.Decode(body) // this instance has encoded it
+			for _, record := range b.Records {
+				var e wire.Envelope
+				if e.Decode(record) == nil && slices.Contains([]wire.Step{wire.More, wire.Last, wire.Done, wire.Failed, wire.Offer}, e.Step) {
+					r.InTransit[caller] = append(r.InTransit[caller], e.Answer)
+				}
+			}
+		}
+	}
+	return r
+}
+
 // answerInquiry sends this instance's report to another. Before its first request or nested
 // call it sends an empty response, since its workers are then all free or busy.
-func (ep *Endpoint) answerInquiry(from *delivery.Origin, ask uint64) {
+func (ep *Endpoint) answerInquiry(from *delivery.Origin, ask uint64, about subject) {
 	ep.surveys.Go(func() {
 		e := wire.Envelope{Step: wire.Last}
-		if ep.engine.Load() != nil {
+		if about == aboutResponses {
+			e.Payload, _ = json.Marshal(ep.inTransit()) // it has only integers
+		} else if ep.engine.Load() != nil {
 			r, _ := ep.report()
 			e.Payload, _ = json.Marshal(r) // it has only strings and integers
 		}
@@ -161,7 +198,7 @@ func (ep *Endpoint) answerInquiry(from *delivery.Origin, ask uint64) {
 }
 
 // inquire returns the report of an instance, or nil if that gives none.
-func (ep *Endpoint) inquire(ctx context.Context, token uint64) (r *report) {
+func (ep *Endpoint) inquire(ctx context.Context, token uint64, about subject) (r *report) {
 	m := ep.Roster.View().Recall(token)
 	if m == nil || m.Outdated() {
 		return nil
@@ -176,7 +213,7 @@ func (ep *Endpoint) inquire(ctx context.Context, token uint64) (r *report) {
 	ask := st.id
 	st.mu.Unlock()
 
-	ep.Outbox.Notify(wire.Replies, token, &wire.Envelope{Step: wire.Inquire, Answer: ask})
+	ep.Outbox.Notify(wire.Replies, token, &wire.Envelope{Step: wire.Inquire, Answer: ask, Seq: uint64(about)})
 	var response Response
 	if st.First(ctx, &response) != nil {
 		return nil
