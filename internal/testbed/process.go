@@ -84,12 +84,13 @@ func (p *Process) Terminate() error {
 	return p.Wait()
 }
 
-// Freeze sends SIGSTOP. The child's sockets stay open, and the kernel still
+// Freeze stops the child with SIGSTOP. Its sockets stay open, and the kernel still
 // accepts connections and data for it.
 func (p *Process) Freeze() {
 	p.t.Helper()
-	require.NoError(p.t, freeze(p.cmd.Process), "testbed: freeze %v", p)
-	p.frozen.Store(true)
+	if !p.frozen.Swap(true) {
+		require.NoError(p.t, freeze(p.cmd.Process), "testbed: freeze %v", p)
+	}
 }
 
 // Thaw sends SIGCONT to a frozen child.

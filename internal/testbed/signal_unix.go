@@ -12,6 +12,14 @@ import (
 // a stopped member, the kernel sends it SIGHUP and SIGCONT.
 func childAttributes() *syscall.SysProcAttr { return &syscall.SysProcAttr{Setpgid: true} }
 
-func freeze(p *os.Process) error { return p.Signal(syscall.SIGSTOP) }
+// freeze returns once all threads have stopped. On a busy machine they run on for a while
+// after the signal.
+func freeze(p *os.Process) error {
+	err := p.Signal(syscall.SIGSTOP)
+	if err == nil {
+		_, err = syscall.Wait4(p.Pid, nil, syscall.WUNTRACED, nil)
+	}
+	return err
+}
 
 func thaw(p *os.Process) error { return p.Signal(syscall.SIGCONT) }
