@@ -24,6 +24,9 @@ func TestMain(m *testing.M) { testscript.Main(m, map[string]func(){"colony": mai
 // and services. Beside testscript's commands, a script has the methods of
 // [world] that are named here.
 func TestScripts(t *testing.T) {
+	if testing.Short() {
+		t.Skip("it starts hundreds of processes; internal/ops and internal/gateway test the same code")
+	}
 	t.Parallel()
 	commands := map[string]func(*testscript.TestScript, bool, []string){}
 	for name, command := range map[string]func(*world, []string){
