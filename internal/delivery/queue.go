@@ -197,12 +197,16 @@ func (q *queue) resume(t task) {
 	q.wakeWorker()
 }
 
-func (q *queue) hasWork() bool { return !q.paused && q.waiting+len(q.resumed) > 0 }
+// mayStart reports whether jobs may start. Once the handlers are out of time they may not:
+// a multicast job that is handed back comes straight back here, and would run again.
+func (q *queue) mayStart() bool { return !q.paused && q.ctx.Err() == nil }
+
+func (q *queue) hasWork() bool { return q.waiting+len(q.resumed) > 0 && q.mayStart() }
 
 // take returns the next task. Lanes take turns, so that a backlog on one nsqd
 // does not starve the others.
 func (q *queue) take() (task, bool) {
-	if q.paused {
+	if !q.mayStart() {
 		return task{}, false
 	}
 	if q.backedOff {

@@ -240,3 +240,18 @@ func TestARollingRestartFailsNoCallAndRepeatsNothing(t *testing.T) {
 		assert.Equal(t, int(calls.Load()), len(inner.all()))
 	})
 }
+
+func TestNoHandlerStartsAgainOnceShutdownIsOutOfTime(t *testing.T) {
+	t.Parallel()
+	w, link := newWorld(t, 1), testbed.NewLink(t)
+	app := w.open("app", through(link))
+	runs := app.handle("news", untilCancelled, colony.Broadcast())
+	w.open("sender").publish(event("news", "only"))
+	runs.await(1)
+
+	link.Freeze() // so that the drain is still waiting for nsqd at its deadline
+	time.AfterFunc(time.Second, link.Heal)
+	require.Error(t, app.stopWithin(100*time.Millisecond))
+
+	assert.Len(t, runs.all(), 1)
+}
