@@ -13,7 +13,7 @@ import (
 // A frame of more than twice the buffer's size always leaves at once, in two writes.
 // Most links have the smallest buffer, for which wire.MinSize is enough.
 //
-// The second write is a fifth of the time of a lone call, so an inbox does without it.
+// The second write slows a lone call, so an inbox does without it.
 // It has a larger buffer, and a short bundle is padded to just over that size. nsqd then
 // sends it in one write, except for the last few bytes. Those are padding, and the link
 // does not wait for them. They go out with the next frame, which leaves a few more

@@ -27,6 +27,9 @@ import (
 const (
 	// maxQueued is the number of bytes for one destination at which Add waits.
 	maxQueued = 4 << 20
+	// As queues are added, the empty ones are removed that have been unused for maxUnused, such
+	// as those for instances that have gone. Among manyQueues or more, all the empty ones are.
+	maxUnused, manyQueues = time.Minute, 1024
 	// unlimited is the room for what never waits, not even for a slow receiver.
 	unlimited = math.MaxInt
 	// replyOverhead is more than the numbers, flags and lengths of a bundle with one reply take.
@@ -219,8 +222,11 @@ func (o *Outbox) queue(d Dest) *queue {
 		return existing
 	}
 	if len(o.queues) >= o.pruneAt {
-		o.remove(func(q *queue) bool { return q.bytes == 0 && !q.sequence.Blocked() })
-		o.pruneAt = 2*len(o.queues) + 1024
+		crowded := len(o.queues) >= manyQueues
+		o.remove(func(q *queue) bool {
+			return q.bytes == 0 && !q.sequence.Blocked() && (crowded || time.Since(q.lastPublish) > maxUnused)
+		})
+		o.pruneAt = 2*len(o.queues) + 16
 	}
 	o.queues[d] = q
 	return q

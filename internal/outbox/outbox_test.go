@@ -215,3 +215,14 @@ func TestNSQDHoldsADelayedEventUnlessItIsForOneInstance(t *testing.T) {
 		})
 	}
 }
+
+func TestQueuesForInstancesThatHaveGoneDoNotPileUp(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		o := newOutbox(t, new(fakeTransport))
+		for token := range uint64(500) {
+			add(t, o, Dest{Kind: wire.Replies, Instance: 1 + token}, wire.Envelope{})
+			time.Sleep(maxUnused / 10)
+		}
+		assert.Less(t, len(o.queues), 50)
+	})
+}

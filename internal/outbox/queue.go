@@ -40,10 +40,11 @@ type queue struct {
 	removed  bool // the outbox no longer has this queue
 	// publishing is when the flusher began its present publish, or zero. One timer
 	// watches many publishes, because setting one for each would slow a lone message.
-	publishing time.Time
-	watched    bool
-	takeovers  int
-	singles    int // how many bundles in a row have had one envelope
+	publishing  time.Time
+	lastPublish time.Time // when the latest publish began
+	watched     bool
+	takeovers   int
+	singles     int // how many bundles in a row have had one envelope
 }
 
 // awaitRoom returns once the queue holds fewer than room bytes, or is removed.
@@ -95,7 +96,8 @@ func (q *queue) flush() {
 func (q *queue) beginPublish() (takeovers int) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	if q.publishing = time.Now(); !q.watched {
+	q.publishing = time.Now()
+	if q.lastPublish = q.publishing; !q.watched {
 		q.watched = true
 		time.AfterFunc(broker.Stall, q.watch)
 	}
