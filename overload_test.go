@@ -54,6 +54,9 @@ func bothRoutes(t *testing.T, test func(t *testing.T, service func(name string) 
 }
 
 func TestAnOverloadedServiceStillAnswersCallsInTime(t *testing.T) {
+	if testing.Short() {
+		t.Skip("its handlers must keep their pace, which they cannot beside other tests under the race detector")
+	}
 	bothRoutes(t, func(t *testing.T, service func(string) *colony.Service) {
 		// It can serve 80 calls a second, and gets 200.
 		const workers, takes, interval, total = 8, 100 * time.Millisecond, 5 * time.Millisecond, 800
