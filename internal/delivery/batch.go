@@ -30,10 +30,11 @@ type Batch interface {
 
 // A batch is the jobs of one run.
 type batch struct {
-	jobs    []*Job
-	part    bool        // of a batch that has failed
-	due     time.Time   // a part runs no earlier; any other batch then runs without being full
-	settled atomic.Bool // its run has a result
+	jobs      []*Job
+	part      bool      // of a batch that has failed
+	due       time.Time // a part runs no earlier; any other batch then runs without being full
+	startedAt time.Time
+	settled   atomic.Bool // its run has a result
 
 	// These are for the open batch.
 	bytes   int
@@ -103,7 +104,7 @@ func (bt *batcher) settle(b *batch, err error) {
 	}
 	bt.mu.Lock()
 	if err == nil {
-		bt.narrowing.succeeded()
+		bt.narrowing.succeeded(time.Now())
 	} else {
 		bt.narrowing.failed(b, err, time.Now())
 	}

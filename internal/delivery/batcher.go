@@ -151,7 +151,7 @@ func (bt *batcher) advance() {
 		if b == bt.open {
 			bt.open, bt.lastSize = nil, len(b.jobs)
 		}
-		start = append(start, b)
+		b.startedAt, start = now, append(start, b)
 		bt.running++
 	}
 	if !bt.stopped && (bt.open != nil || len(n.parts) > 0) {

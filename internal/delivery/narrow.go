@@ -14,8 +14,6 @@ const (
 	outageFailures = 24
 	// The pause between such runs grows to the first delay of a retry, within these bounds.
 	minPause, maxPause = 25 * time.Millisecond, time.Second
-	// maxExpected bounds narrowing.expected, which retries that succeed or run elsewhere do not use up.
-	maxExpected = 1 << 18
 )
 
 // narrowing decides which batch runs next, and when. It has no lock, clock or I/O.
@@ -25,51 +23,34 @@ const (
 // event. That case differs from many bad events only in that no run succeeds. So
 // failures in a row slow the runs down, and the first success ends that.
 //
-// A success also shows that the events which have failed alone are probably bad. Their
-// retries are expected to fail, and so neither cause a pause nor wait for one.
+// Some failures say nothing about the database, and do not count: see [narrowing.counts].
 type narrowing struct {
 	longestPause time.Duration
-	retries      int // that one event may have
 
-	parts    []*batch
-	events   int       // in parts
-	failures int       // since the last success
-	probes   int       // runs since the last success that have waited for a pause; the pause doubles with every second one
-	last     time.Time // of the last failure, or of a start since then
-	alone    int       // events that have used their first attempt since the last success
-	expected int       // how many more runs of retries are expected to fail
+	parts       []*batch
+	events      int       // in parts
+	succeededAt time.Time // of the last success
+	failures    int       // that count, since then
+	probes      int       // runs since then that have waited for a pause; the pause doubles with every second one
+	last        time.Time // of the last failure that counts, or of a start since then
 }
 
 func newNarrowing(o Options) narrowing {
-	return narrowing{longestPause: min(max(o.Backoff, minPause), maxPause), retries: min(o.Attempts-1, 100)}
+	return narrowing{longestPause: min(max(o.Backoff, minPause), maxPause)}
 }
 
-func (n *narrowing) succeeded() {
-	n.expected = min(n.expected+2*n.retries*min(n.alone, maxExpected), maxExpected) // a retry takes up to two runs
-	n.failures, n.probes, n.alone = 0, 0, 0
-}
+func (n *narrowing) succeeded(now time.Time) { n.succeededAt, n.failures, n.probes = now, 0, 0 }
 
-// expectsFailure reports whether a batch is expected to fail.
-func (n *narrowing) expectsFailure(b *batch) bool {
-	if b == nil || n.expected == 0 {
-		return false
-	}
-	if b.part { // halves has set the retries apart
-		return b.jobs[0].failedBefore()
-	}
-	return !slices.ContainsFunc(b.jobs, func(job *Job) bool { return !job.failedBefore() })
+// counts reports whether the failure of a run suggests that every run would fail. It does
+// not if the error blames an event, if another run succeeded while this one was under way,
+// or if the batch has an event that has failed alone before.
+func (n *narrowing) counts(b *batch, err error) bool {
+	return !errors.As(err, new(Permanent)) && !b.startedAt.Before(n.succeededAt) && !slices.ContainsFunc(b.jobs, (*Job).failedBefore)
 }
 
 // failed takes a batch whose run has failed. It keeps the parts, unless there is one event.
 func (n *narrowing) failed(b *batch, err error, now time.Time) {
-	switch {
-	case errors.As(err, new(Permanent)): // that blames an event, and not the database
-	case n.expectsFailure(b):
-		n.expected--
-	case len(b.jobs) == 1 && !b.jobs[0].failedBefore():
-		n.alone++
-		fallthrough
-	default:
+	if n.counts(b, err) {
 		n.failures, n.last = n.failures+1, now
 	}
 	if len(b.jobs) == 1 {
@@ -119,13 +100,10 @@ func (n *narrowing) resumeAt() time.Time {
 // a batch that has not run yet, or nil.
 func (n *narrowing) next(fresh *batch, now time.Time) (b *batch) {
 	if now.Before(n.resumeAt()) {
-		if b = n.take(now, n.expectsFailure, smaller); b == nil && n.expectsFailure(fresh) {
-			return fresh
-		}
-		return b
+		return nil
 	}
 	if !n.paced() {
-		return cmp.Or(n.take(now, nil, smaller), fresh)
+		return cmp.Or(n.take(now, smaller), fresh)
 	}
 	// The smallest part is the quickest way to find a bad event. But good events must not wait
 	// until all of those are found, so the fresh batch and the largest part take turns with it.
@@ -133,9 +111,9 @@ func (n *narrowing) next(fresh *batch, now time.Time) (b *batch) {
 	case turn == 0 && fresh != nil:
 		b = fresh
 	case turn == 1:
-		b = cmp.Or(n.take(now, nil, largerWithoutRetries), fresh)
+		b = cmp.Or(n.take(now, largerWithoutRetries), fresh)
 	default:
-		b = cmp.Or(n.take(now, nil, smaller), fresh)
+		b = cmp.Or(n.take(now, smaller), fresh)
 	}
 	if b != nil {
 		n.probes, n.last = n.probes+1, now
@@ -153,11 +131,10 @@ func largerWithoutRetries(a, b *batch) bool {
 	return smaller(b, a)
 }
 
-// take removes and returns the best of the parts that are due, or nil. If only is not nil,
-// the part must match it.
-func (n *narrowing) take(now time.Time, only func(*batch) bool, better func(a, b *batch) bool) (best *batch) {
+// take removes and returns the best of the parts that are due, or nil.
+func (n *narrowing) take(now time.Time, better func(a, b *batch) bool) (best *batch) {
 	for _, part := range n.parts {
-		if !now.Before(part.due) && (only == nil || only(part)) && (best == nil || better(part, best)) {
+		if !now.Before(part.due) && (best == nil || better(part, best)) {
 			best = part
 		}
 	}

@@ -28,11 +28,11 @@ func narrow(n int, limit time.Duration, run func([]*Job) error) (runs int, took 
 			took += time.Millisecond
 			continue
 		}
-		runs, fresh = runs+1, nil
+		b.startedAt, runs, fresh = now, runs+1, nil
 		if err := run(b.jobs); err != nil {
 			rule.failed(b, err, now)
 		} else {
-			rule.succeeded()
+			rule.succeeded(now)
 		}
 	}
 	return runs, took
@@ -62,6 +62,45 @@ func TestNarrowingEndsEachEventOnceInFewRuns(t *testing.T) {
 		require.Equal(t, slices.Repeat([]int{1}, n), ends, "seed %d", seed)
 		require.LessOrEqual(t, runs, 1+2*10*len(bad), "seed %d", seed)
 		require.Less(t, took, time.Second, "seed %d", seed)
+	}
+}
+
+// The runs of many workers end in any order, so the last ones may all be failures.
+func TestScatteredBadEventsAndTheirRetriesAreNotMistakenForAnOutage(t *testing.T) {
+	isBad := func(j *Job) bool { return j.index%10 == 0 }
+	for seed := range uint64(50) {
+		random := rand.New(rand.NewPCG(seed, 0))
+		rule, now := newNarrowing(Options{Backoff: time.Second}), time.Unix(1, 0)
+		workers := 1 + random.IntN(64)
+		for attempts := range 3 {
+			from, fresh := new(bundle), new(batch)
+			from.Attempts = attempts
+			for i := range int32(300) {
+				if job := (&Job{bundle: from, index: i}); attempts == 0 || isBad(job) {
+					fresh.jobs = append(fresh.jobs, job)
+				}
+			}
+			for running := []*batch(nil); fresh != nil || rule.events > 0 || len(running) > 0; now = now.Add(time.Millisecond) {
+				for len(running) < workers {
+					b := rule.next(fresh, now)
+					if b == nil {
+						break
+					}
+					b.startedAt, running, fresh = now, append(running, b), nil
+				}
+				if len(running) == 0 {
+					continue
+				}
+				i := random.IntN(len(running))
+				if b := running[i]; slices.ContainsFunc(b.jobs, isBad) {
+					rule.failed(b, errRefused, now)
+				} else {
+					rule.succeeded(now)
+				}
+				running = slices.Delete(running, i, i+1)
+			}
+			require.False(t, rule.paced(), "seed %d, attempt %d", seed, attempts+1)
+		}
 	}
 }
 
