@@ -32,8 +32,8 @@ func (e *Engine) ReceiveCalls(via *broker.Node, calls wire.Bundle, frame []byte)
 	h, now := calls.Header, time.Now()
 	from, held := OriginOf(&h, via), !h.Doubtful && e.Ledger.Take(h.Numbers)
 	h.Kind = wire.Messages
-	e.Cork.Woke(1) // holds the first response back until the last part is queued
-	defer e.Cork.Ran(1)
+	e.Cork.Woke() // holds the first response back until the last part is queued
+	defer e.Cork.Ran()
 	bundles, sharing := make([]bundle, len(parts)), new(atomic.Int32)
 	sharing.Store(int32(len(parts))) // a part that is forwarded leaves the frame to the garbage collector
 	for i, p := range parts {

@@ -95,7 +95,7 @@ func (q *queue) unlock() {
 	q.ran = false
 	q.mu.Unlock()
 	if ran {
-		q.cork.Ran(1)
+		q.cork.Ran()
 	}
 	for _, l := range changed {
 		// Another goroutine may be doing the same with a later count.

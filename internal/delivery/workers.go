@@ -31,11 +31,11 @@ func (q *queue) wakeWorker() {
 	case q.waking || q.stopped.Load():
 	case q.asleep > 0:
 		q.waking = true
-		q.cork.Woke(1)
+		q.cork.Woke()
 		q.wake.Signal()
 	case q.running < q.workers:
 		q.waking = true
-		q.cork.Woke(1)
+		q.cork.Woke()
 		q.running++
 		go q.runWorker()
 	}

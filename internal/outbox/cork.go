@@ -26,13 +26,13 @@ type Cork struct {
 	queues []*queue
 }
 
-// Woke counts n goroutines that are about to be woken. Each must be followed by [Cork.Ran]
+// Woke counts a goroutine that is about to be woken. That must call [Cork.Ran]
 // before it blocks or runs the user's code. Woke takes no lock.
-func (c *Cork) Woke(n int) { c.woken.Add(int32(n)) }
+func (c *Cork) Woke() { c.woken.Add(1) }
 
-// Ran says that n of those goroutines are running, or were not woken after all.
-func (c *Cork) Ran(n int) {
-	left := c.woken.Add(int32(-n))
+// Ran says that one of those goroutines is running, or was not woken after all.
+func (c *Cork) Ran() {
+	left := c.woken.Add(-1)
 	if since := c.since.Load(); since != nil && (left == 0 || time.Since(*since) > maxCorked) {
 		c.release()
 	}

@@ -16,7 +16,8 @@ func corked(t *testing.T, test func(t *testing.T, o *Outbox, sent func() [][]str
 	synctest.Test(t, func(t *testing.T) {
 		f := new(fakeTransport)
 		o := newOutbox(t, f)
-		o.Cork.Woke(2)
+		o.Cork.Woke()
+		o.Cork.Woke()
 		add(t, o, jobs, wire.Envelope{ID: "a"})
 		test(t, o, func() [][]string {
 			synctest.Wait()
@@ -27,10 +28,10 @@ func corked(t *testing.T, test func(t *testing.T, o *Outbox, sent func() [][]str
 
 func TestASmallBundleLeavesWhenAllWokenGoroutinesHaveRun(t *testing.T) {
 	corked(t, func(t *testing.T, o *Outbox, sent func() [][]string) {
-		o.Cork.Ran(1)
+		o.Cork.Ran()
 		assert.Empty(t, sent())
 		add(t, o, jobs, wire.Envelope{ID: "b"})
-		o.Cork.Ran(1)
+		o.Cork.Ran()
 		assert.Equal(t, [][]string{{"a", "b"}}, sent())
 	})
 }
@@ -38,8 +39,8 @@ func TestASmallBundleLeavesWhenAllWokenGoroutinesHaveRun(t *testing.T) {
 func TestASmallBundleLeavesThoughGoroutinesAreWokenWithoutEnd(t *testing.T) {
 	corked(t, func(t *testing.T, o *Outbox, sent func() [][]string) {
 		time.Sleep(2 * maxCorked)
-		o.Cork.Woke(1)
-		o.Cork.Ran(1)
+		o.Cork.Woke()
+		o.Cork.Ran()
 		assert.Equal(t, [][]string{{"a"}}, sent())
 	})
 }

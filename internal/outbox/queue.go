@@ -38,13 +38,13 @@ type queue struct {
 	flushing bool // a goroutine will take the pending batches
 	corked   bool // the Cork will start one
 	removed  bool // the outbox no longer has this queue
-	// publishing is when the flusher began its present publish, or zero. One timer
-	// watches many publishes, because setting one for each would slow a lone message.
-	publishing  time.Time
+	singles  int  // how many bundles in a row have had one envelope
+
 	lastPublish time.Time // when the latest publish began
-	watched     bool
-	takeovers   int
-	singles     int // how many bundles in a row have had one envelope
+	publishing  bool      // the flusher is still at it
+	// One timer watches many publishes, because setting one for each would slow a lone message.
+	watched   bool
+	takeovers int
 }
 
 // awaitRoom returns once the queue holds fewer than room bytes, or is removed.
@@ -69,7 +69,10 @@ func (q *queue) enqueued(b *Batch, l wait.Limit, c Callback) {
 	if c.Listener != nil {
 		b.callbacks = append(b.callbacks, c)
 	}
-	if q.corked && !q.isSmall() || !q.corked && !q.flushing && !q.cork() {
+	switch {
+	case q.flushing:
+	case q.corked && q.isSmall():
+	case !q.cork():
 		q.startFlusher()
 	}
 }
@@ -96,8 +99,8 @@ func (q *queue) flush() {
 func (q *queue) beginPublish() (takeovers int) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	q.publishing = time.Now()
-	if q.lastPublish = q.publishing; !q.watched {
+	q.publishing, q.lastPublish = true, time.Now()
+	if !q.watched {
 		q.watched = true
 		time.AfterFunc(broker.Stall, q.watch)
 	}
@@ -111,7 +114,7 @@ func (q *queue) endPublish(takeovers int) bool {
 	if q.takeovers != takeovers {
 		return false
 	}
-	q.publishing = time.Time{}
+	q.publishing = false
 	return true
 }
 
@@ -119,16 +122,16 @@ func (q *queue) endPublish(takeovers int) bool {
 func (q *queue) watch() {
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	if q.watched = false; q.publishing.IsZero() {
+	if q.watched = false; !q.publishing {
 		return
 	}
-	if left := broker.Stall - time.Since(q.publishing); left > 0 {
+	if left := broker.Stall - time.Since(q.lastPublish); left > 0 {
 		q.watched = true
 		time.AfterFunc(left, q.watch)
 		return
 	}
 	q.takeovers++
-	q.publishing, q.flushing = time.Time{}, false
+	q.publishing, q.flushing = false, false
 	if len(q.batches) > 0 {
 		q.startFlusher()
 	}

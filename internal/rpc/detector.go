@@ -11,8 +11,8 @@ import (
 	"github.com/colonymq/colony/internal/wait"
 )
 
-// CodeCycle is the code of the failure that ends a deadlock of nested calls.
-const CodeCycle = "cycle"
+// codeCycle is the code of the failure that ends a deadlock of nested calls.
+const codeCycle = "cycle"
 
 const (
 	// lookInterval is how often an instance with nested calls looks for a pool whose workers
@@ -154,7 +154,7 @@ func (d *detector) resolve(found *deadlock, now time.Time) {
 	workers := found.graph.pool(found.root).Waiting
 	d.victims, d.brokenAt = min(max(2*d.victims, 1), len(workers)), now
 	for i, w := range workers[:d.victims] {
-		failure := &Failure{CodeCycle, "every worker is waiting for a nested call, in the cycle " + found.cycle(i)}
+		failure := &Failure{codeCycle, "every worker is waiting for a nested call, in the cycle " + found.cycle(i)}
 		for _, c := range w.Calls {
 			d.endpoint.abort(c.Ask, failure)
 		}

@@ -66,7 +66,7 @@ type Config struct {
 type Endpoint struct {
 	Config
 	streams   streams
-	readers   *wait.Pool // the goroutines of Read, and those that take an offer
+	readers   wait.Group // the goroutines of Read, and those that take an offer
 	blocked   blocked
 	transfers transfers
 	shortcuts shortcuts
@@ -86,7 +86,7 @@ type Endpoint struct {
 
 // New returns an Endpoint. Close it when the instance stops.
 func New(config Config) *Endpoint {
-	ep := &Endpoint{Config: config, readers: wait.NewPool(), streams: streams{opened: wait.NewWakeup()}, nesting: wait.NewWakeup()}
+	ep := &Endpoint{Config: config, streams: streams{opened: wait.NewWakeup()}, nesting: wait.NewWakeup()}
 	ep.streams.slots.Store(new([]*Stream))
 	ep.closed, ep.abandon = context.WithCancel(context.Background())
 	ep.running, ep.stop = context.WithCancel(context.Background())
@@ -99,8 +99,8 @@ func New(config Config) *Endpoint {
 // because credit bounds what a stream can hold, and it copies what it keeps.
 func (ep *Endpoint) Receive(via *broker.Node, b wire.Bundle) error {
 	from := delivery.OriginOf(&b.Header, via)
-	ep.Outbox.Cork.Woke(1) // holds the callers' next requests back until the last reply is delivered
-	defer ep.Outbox.Cork.Ran(1)
+	ep.Outbox.Cork.Woke() // holds the callers' next requests back until the last reply is delivered
+	defer ep.Outbox.Cork.Ran()
 	var e wire.Envelope
 	for _, record := range b.Records {
 		if err := e.Decode(record); err != nil {
@@ -138,5 +138,5 @@ func (ep *Endpoint) Close(l wait.Limit) error {
 		st.end(broker.ErrClosed)
 		st.unlockAndWake()
 	}
-	return ep.readers.Close(l)
+	return ep.readers.Wait(l)
 }

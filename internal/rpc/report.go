@@ -205,11 +205,9 @@ func (ep *Endpoint) inquire(ctx context.Context, token uint64, about subject) (r
 	}
 	ctx, cancel := context.WithTimeout(ctx, inquiryTimeout)
 	defer cancel()
-	st := ep.streams.take(ep)
+	st := ep.openLocked(time.Now().Add(inquiryTimeout))
 	defer st.Close()
-	st.mu.Lock()
-	st.id, st.open = st.id+1<<slotBits, true
-	st.collector = collector{deadline: time.Now().Add(inquiryTimeout), peers: []peer{{name: m.Name, id: m.ID, token: token, conversing: true}}}
+	st.peers = append(st.peers, peer{name: m.Name, id: m.ID, token: token, conversing: true})
 	ask := st.id
 	st.mu.Unlock()
 

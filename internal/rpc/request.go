@@ -50,12 +50,9 @@ func (ep *Endpoint) Request(l wait.Limit, req *Request) (*Stream, *outbox.Batch,
 }
 
 func (ep *Endpoint) send(l wait.Limit, req *Request, deadline time.Time) (st *Stream, batch *outbox.Batch, err error) {
-	st, view := ep.streams.take(ep), ep.Roster.View()
-	st.mu.Lock()
-	st.id, st.open = st.id+1<<slotBits, true
-	st.collector = collector{
-		contentType: req.To.ContentType, deadline: deadline, notBefore: wire.Time(req.NotBefore), peers: st.peers, unread: st.unread,
-	}
+	view := ep.Roster.View()
+	st = ep.openLocked(deadline)
+	st.contentType, st.notBefore = req.To.ContentType, wire.Time(req.NotBefore)
 	dest, err := st.expect(view, req)
 	req.Ask = st.id
 	st.mu.Unlock()

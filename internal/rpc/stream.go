@@ -100,7 +100,7 @@ func (st *Stream) unlockAndWake() {
 	wake := readable && st.reader == asleep
 	if wake {
 		st.reader = woken
-		st.endpoint.Outbox.Cork.Woke(1)
+		st.endpoint.Outbox.Cork.Woke()
 	}
 	st.unlock()
 	if readable && forward != nil {
@@ -132,7 +132,7 @@ func (st *Stream) Next(ctx context.Context, into *Response) (bool, error) {
 		}
 		st.unlock()
 		if wasWoken {
-			st.endpoint.Outbox.Cork.Ran(1)
+			st.endpoint.Outbox.Cork.Ran()
 		}
 		switch {
 		case found:

@@ -36,6 +36,15 @@ type streams struct {
 	_    [64]byte
 }
 
+// openLocked returns a locked stream that has a new correlation ID, and no responders yet.
+func (ep *Endpoint) openLocked(deadline time.Time) *Stream {
+	st := ep.streams.take(ep)
+	st.mu.Lock()
+	st.id, st.open = st.id+1<<slotBits, true
+	st.collector = collector{deadline: deadline, peers: st.peers, unread: st.unread}
+	return st
+}
+
 // take returns a stream that is not in use. After close it has no slot.
 func (ss *streams) take(ep *Endpoint) *Stream {
 	ss.mu.Lock()
