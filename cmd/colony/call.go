@@ -189,7 +189,7 @@ func responseRecord(m colony.Message, elapsed time.Duration) record {
 	})
 	r.CacheHit, r.ElapsedMS = m.CacheHit, float64(elapsed.Microseconds())/1000
 	if m.Err != nil {
-		r.Payload = nil
+		r.Payload.Text = nil
 	}
 	if e, ok := errors.AsType[*colony.Error](m.Err); ok {
 		r.Error, r.ErrorCode = e.Text, e.Code

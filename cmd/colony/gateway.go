@@ -7,8 +7,11 @@ import (
 	"log/slog"
 	"net"
 	"os"
+	"strconv"
 	"strings"
 	"time"
+
+	"github.com/alecthomas/kong"
 
 	"github.com/colonymq/colony/internal/gateway"
 )
@@ -22,9 +25,16 @@ const (
 type gatewayCmd struct {
 	Allow         []nonEmpty    `sep:"none" placeholder:"TYPE" help:"A content type to serve; repeat for more. A trailing * matches a prefix, but never dead letters."`
 	Listen        nonEmpty      `default:"127.0.0.1:8080" help:"The address to listen on. Port 0 means any free port."`
-	MaxBody       int64         `default:"1048576" help:"The largest request body, in bytes."`
-	MaxRequests   int           `default:"1024" help:"How many requests may be in progress at once."`
-	ClientTimeout time.Duration `default:"10s" help:"How long a client has to send its request, and to take each response."`
+	MaxBody       int64         `default:"${max_body}" help:"The largest request body, in bytes."`
+	MaxRequests   int           `default:"${max_requests}" help:"How many requests may be in progress at once."`
+	ClientTimeout time.Duration `default:"${client_timeout}" help:"How long a client has to send its request, and to take each response."`
+}
+
+// gatewayDefaults are the values of the variables in gatewayCmd's tags.
+var gatewayDefaults = kong.Vars{
+	"max_body":       strconv.Itoa(gateway.DefaultMaxBody),
+	"max_requests":   strconv.Itoa(gateway.DefaultMaxRequests),
+	"client_timeout": gateway.DefaultClientTimeout.String(),
 }
 
 // A drainError is reported although a signal has come, since that is how a gateway ends.

@@ -87,7 +87,7 @@ func run(args []string) int {
 	var cli commandLine
 	con := newConsole()
 	parser := kong.Must(&cli,
-		kong.Name("colony"), kong.Description(description), kong.Vars{"version": "colony " + version()},
+		kong.Name("colony"), kong.Description(description), kong.Vars{"version": "colony " + version()}, gatewayDefaults,
 		kong.Help(help), kong.ConfigureHelp(kong.HelpOptions{Compact: true, FlagsLast: true, WrapUpperBound: 100}),
 		kong.BindTo(ctx, (*context.Context)(nil)), kong.Bind(con, &cli.Connection),
 	)

@@ -11,6 +11,7 @@ import (
 	"unicode/utf16"
 	"unicode/utf8"
 
+	"github.com/colonymq/colony/internal/gateway"
 	"github.com/colonymq/colony/internal/ops"
 )
 
@@ -100,26 +101,20 @@ type record struct {
 	Request     bool              `json:"request,omitempty"`
 	Attempt     int               `json:"attempt,omitempty"`
 	Header      map[string]string `json:"header,omitempty"`
-	Payload     *string           `json:"payload,omitempty"`
-	Binary      []byte            `json:"payload_base64,omitempty"`
-	Died        time.Time         `json:"died,omitzero"`
-	Reason      string            `json:"reason,omitempty"`
-	Attempts    int               `json:"attempts,omitempty"`
-	CacheHit    bool              `json:"cache_hit,omitempty"`
-	ElapsedMS   float64           `json:"elapsed_ms,omitempty"`
-	Error       string            `json:"error,omitempty"`
-	ErrorCode   string            `json:"error_code,omitempty"`
+	gateway.Payload
+	Died      time.Time `json:"died,omitzero"`
+	Reason    string    `json:"reason,omitempty"`
+	Attempts  int       `json:"attempts,omitempty"`
+	CacheHit  bool      `json:"cache_hit,omitempty"`
+	ElapsedMS float64   `json:"elapsed_ms,omitempty"`
+	Error     string    `json:"error,omitempty"`
+	ErrorCode string    `json:"error_code,omitempty"`
 }
 
 func newRecord(contentType string, m ops.Message) record {
 	r := record{
 		ContentType: contentType, MessageID: m.ID, Time: m.Time, FromName: m.FromName, FromID: m.FromID,
-		Request: m.Request, Header: m.Header, Reason: m.Reason, Attempts: m.Attempts,
-	}
-	if utf8.Valid(m.Payload) {
-		r.Payload = new(string(m.Payload))
-	} else {
-		r.Binary = m.Payload
+		Request: m.Request, Header: m.Header, Payload: gateway.PayloadOf(m.Payload), Reason: m.Reason, Attempts: m.Attempts,
 	}
 	if m.Err != nil {
 		r.Error = m.Err.Error()

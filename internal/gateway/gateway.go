@@ -18,9 +18,9 @@ import (
 // The defaults of a Config.
 const (
 	defaultTimeout       = 30 * time.Second
-	defaultClientTimeout = 10 * time.Second
-	defaultMaxBody       = 1 << 20 // nsqd's default --max-msg-size
-	defaultMaxRequests   = 1024
+	DefaultClientTimeout = 10 * time.Second
+	DefaultMaxBody       = 1 << 20 // nsqd's default --max-msg-size
+	DefaultMaxRequests   = 1024
 )
 
 const (
@@ -76,8 +76,8 @@ func Serve(ctx context.Context, l net.Listener, s *colony.Service, c Config) err
 	if err := c.Check(l.Addr()); err != nil {
 		return err
 	}
-	c.Timeout, c.ClientTimeout = cmp.Or(c.Timeout, defaultTimeout), cmp.Or(c.ClientTimeout, defaultClientTimeout)
-	c.MaxBody, c.MaxRequests = cmp.Or(c.MaxBody, defaultMaxBody), cmp.Or(c.MaxRequests, defaultMaxRequests)
+	c.Timeout, c.ClientTimeout = cmp.Or(c.Timeout, defaultTimeout), cmp.Or(c.ClientTimeout, DefaultClientTimeout)
+	c.MaxBody, c.MaxRequests = cmp.Or(c.MaxBody, DefaultMaxBody), cmp.Or(c.MaxRequests, DefaultMaxRequests)
 	server := &http.Server{
 		Handler:     &handler{Config: c, service: s, guard: newGuard(c, l.Addr())},
 		ReadTimeout: c.ClientTimeout, WriteTimeout: c.ClientTimeout, IdleTimeout: idleTimeout, MaxHeaderBytes: maxHeaderBytes,

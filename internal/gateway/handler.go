@@ -11,7 +11,6 @@ import (
 	"sync/atomic"
 	"time"
 	"unicode"
-	"unicode/utf8"
 
 	"github.com/colonymq/colony"
 )
@@ -124,9 +123,8 @@ type line struct {
 	FromID      string            `json:"from_id,omitempty"`
 	ContentType string            `json:"content_type,omitempty"`
 	Header      map[string]string `json:"header,omitempty"`
-	Payload     *string           `json:"payload,omitempty"`
-	Binary      []byte            `json:"payload_base64,omitempty"`
-	Error       *failure          `json:"error,omitempty"`
+	Payload
+	Error *failure `json:"error,omitempty"`
 }
 
 func (h *handler) gather(ctx context.Context, w http.ResponseWriter, m colony.Message) {
@@ -141,10 +139,8 @@ func (h *handler) gather(ctx context.Context, w http.ResponseWriter, m colony.Me
 			return
 		case err != nil:
 			l.Error = failureOf(err)
-		case utf8.Valid(response.Payload):
-			l.Payload = new(string(response.Payload))
 		default:
-			l.Binary = response.Payload
+			l.Payload = PayloadOf(response.Payload)
 		}
 		started = true
 		h.extendWriteDeadline(w)
