@@ -2,18 +2,37 @@ package main
 
 import (
 	"context"
+	"os"
 	"time"
 
 	"github.com/colonymq/colony"
 )
 
-// colonyBatch is colonyPublish with a batch handler, which takes the given time and checks each event.
-func colonyBatch(size int, takes time.Duration) side {
+// A runCost returns what a handler does once in each run, however many events that has.
+type runCost func(*trial) func()
+
+func sleeping(d time.Duration) runCost {
+	return func(*trial) func() { return func() { time.Sleep(d) } }
+}
+
+// oneWrite is about the least that a handler with any effect outside its process can do.
+func oneWrite(t *trial) func() {
+	null, err := os.OpenFile(os.DevNull, os.O_WRONLY, 0)
+	t.check(err)
+	t.cleanup(func() { t.note(null.Close()) })
+	return func() {
+		_, err := null.WriteString("\n")
+		t.note(err)
+	}
+}
+
+// colonyBatch is colonyPublish with a batch handler, which checks each event.
+func colonyBatch(size int, cost runCost) side {
 	return func(t *trial) result {
-		l, to := newLedger(t), t.open(server)
+		l, pay, to := newLedger(t), cost(t), t.open(server)
 		t.check(to.HandleBatch(subject, size, max(5*time.Millisecond, time.Duration(size)*time.Microsecond),
 			func(_ context.Context, ms []colony.Message) error {
-				time.Sleep(takes)
+				pay()
 				for i := range ms {
 					l.receive(ms[i].Payload)
 				}
@@ -25,7 +44,7 @@ func colonyBatch(size int, takes time.Duration) side {
 
 // versusHandle is a row for a batch handler. Its publisher may be far enough ahead to fill several batches.
 func versusHandle(name, title string, size int, takes time.Duration) row {
-	return row{name: name, title: title, work: work{ahead: 1 << 19}, colony: colonyBatch(size, takes), peer: colonyPublish, against: "Handle"}
+	return row{name: name, title: title, work: work{ahead: 1 << 19}, colony: colonyBatch(size, sleeping(takes)), peer: colonyPublish, against: "Handle"}
 }
 
 // inBatches has a batch handler give each event to f.
@@ -40,12 +59,12 @@ func inBatches(s *colony.Service, f colony.Func) error {
 	})
 }
 
-// slowHandle is colonyPublish with a handler that takes the given time.
-func slowHandle(takes time.Duration) side {
+// costlyHandle is colonyPublish with a handler whose runs have a cost.
+func costlyHandle(cost runCost) side {
 	return func(t *trial) result {
-		l := newLedger(t)
+		l, pay := newLedger(t), cost(t)
 		return t.publishTo(t.serve(consumer(t, func(p []byte) {
-			time.Sleep(takes)
+			pay()
 			l.receive(p)
 		})), l)
 	}

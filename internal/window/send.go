@@ -98,6 +98,7 @@ func (w *Window) update(s *Sequence) {
 	s.sender.released = s.sender.released[:0]
 	if len(s.sender.receivers) == 0 {
 		delete(w.sequences, s.ID)
+		s.sender = sender{} // it keeps no bundle, but may have room for thousands
 	} else {
 		w.sequences[s.ID] = s
 		w.schedule()
