@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/colonymq/colony"
+	"github.com/colonymq/colony/internal/gateway"
 	"github.com/colonymq/colony/internal/ops"
 )
 
@@ -189,7 +190,7 @@ func responseRecord(m colony.Message, elapsed time.Duration) record {
 	})
 	r.CacheHit, r.ElapsedMS = m.CacheHit, float64(elapsed.Microseconds())/1000
 	if m.Err != nil {
-		r.Payload.Text = nil
+		r.Payload = gateway.Payload{}
 	}
 	if e, ok := errors.AsType[*colony.Error](m.Err); ok {
 		r.Error, r.ErrorCode = e.Text, e.Code
