@@ -175,15 +175,25 @@ func deleteEphemeral(n *nsqd.NSQD) {
 		if err != nil {
 			continue
 		}
-		// An error means that nsqd was quicker.
 		if strings.HasSuffix(stats.TopicName, "#ephemeral") {
-			_ = n.DeleteExistingTopic(stats.TopicName)
+			deleteTopic(n, topic, stats.TopicName)
 		}
 		for _, channel := range stats.Channels {
 			if strings.HasSuffix(channel.ChannelName, "#ephemeral") {
-				_ = topic.DeleteExistingChannel(channel.ChannelName)
+				_ = topic.DeleteExistingChannel(channel.ChannelName) // an error means that nsqd was quicker
 			}
 		}
+	}
+}
+
+// deleteTopic returns once a topic's deletion is complete, even if nsqd began it.
+func deleteTopic(n *nsqd.NSQD, topic *nsqd.Topic, name string) {
+	if topic.Delete() == nil {
+		_ = n.DeleteExistingTopic(name) // only the name is left to remove
+		return
+	}
+	for listed := topic; listed == topic; listed, _ = n.GetExistingTopic(name) {
+		time.Sleep(time.Millisecond)
 	}
 }
 
