@@ -327,10 +327,15 @@ func TestABatchThatOutlastsShutdownMovesWithoutUsingAttempts(t *testing.T) {
 		<-ctx.Done()
 		return ctx.Err()
 	}, colony.Concurrency(1))
-	publish(t, c.Service("shop"), numbered("row", 35)...)
+	// The hand-backs have 250 ms. By name, the rows prepare the topic that those will take.
+	rows := numbered("row", 35)
+	for i := range rows {
+		rows[i].ToName = "store"
+	}
+	publish(t, store, rows...)
 	eventually(t, func() bool { return slow.runs.Load() > 0 }, "a batch runs")
 
-	require.ErrorIs(t, store.Shutdown(within(t, 200*time.Millisecond)), context.DeadlineExceeded)
+	require.ErrorIs(t, store.Shutdown(within(t, time.Second)), context.DeadlineExceeded)
 
 	got := slices.Concat(insert(t, c.Service("store"), 10, 0, nil).await(t, 35)...)
 	assertSamePayloads(t, numbers(35), got)

@@ -137,7 +137,7 @@ func TestTheLogAndHealthSayWhenAllWorkersAreStuck(t *testing.T) {
 	for name, subscribe := range handlers {
 		t.Run(name, func(t *testing.T) {
 			c, log := newCluster(t), new(journal)
-			worker, client := c.Service("worker", log.attach, withTimeout(2*time.Second)), c.Service("client")
+			worker, client := c.Service("worker", log.attach, withTimeout(5*time.Second)), c.Service("client")
 			gate, open := newGate(t)
 			require.NoError(t, subscribe(worker, gate))
 			publish(t, client, numbered("job", 2)...)

@@ -196,7 +196,7 @@ func (sub *Subscription) drain(ctx context.Context) {
 			feed.CatchUp(ctx)
 		}
 	}
-	sub.eachFeed(late, (*broker.Subscription).Drain)
+	sub.eachFeed(ctx, (*broker.Subscription).Drain)
 	sub.queue.drain()
 	if sub.batcher != nil {
 		sub.batcher.drain()
@@ -223,6 +223,13 @@ func (sub *Subscription) drain(ctx context.Context) {
 	sub.queue.stop()
 	sub.pause.Close()
 	close(sub.emptied)
+	if e := sub.engine; !e.leaving() { // nobody waits for the rest, and what is not handed back costs an attempt
+		late, cancel = context.WithTimeout(context.Background(), e.Timeout)
+		defer cancel()
+	}
+	if ctx.Err() != nil { // nsqd may have yet to agree, for which the hand-backs must not wait
+		sub.eachFeed(late, (*broker.Subscription).Drain)
+	}
 	_ = sub.queue.awaitSettled(wait.On(late)) // closing the feeds requeues what is left
 	sub.handBackParked()                      // only now is it known what this replica has finished
 	_ = sub.queue.awaitSettled(wait.On(late))

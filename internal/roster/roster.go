@@ -199,7 +199,9 @@ func (r *Roster) checkSize(p wire.Profile) error {
 	return nil
 }
 
-// Close stops the roster, and tells the peers that this instance has left.
+// Close stops the roster, and tells the peers that this instance has left. It does not if
+// the limit has been reached already. A goodbye makes them expect nothing more, and the
+// instance has then had no time to publish its last replies.
 func (r *Roster) Close(l wait.Limit) {
 	r.stop()
 	r.running.Wait()
@@ -215,7 +217,7 @@ func (r *Roster) Close(l wait.Limit) {
 	body := wire.Seal(goodbye.Append(r.header.Begin(nil)))
 	var publishes sync.WaitGroup
 	for _, n := range r.config.Cluster.Nodes() {
-		if n.Attachment() != 0 && !n.Stalled(time.Now()) {
+		if n.Attachment() != 0 && !n.Stalled(time.Now()) && l.Err() == nil {
 			// If the goodbye is lost, the peers treat this instance as crashed.
 			publishes.Go(func() { _, _ = n.Publish(l, r.topic, broker.Message{Body: body}) })
 		}

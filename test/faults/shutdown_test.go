@@ -88,6 +88,45 @@ func TestShutdownsUseNoAttempts(t *testing.T) {
 	assert.Equal(t, once(jobs...), last.attempts())
 }
 
+func TestUnhandleHandsBackItsEventsThoughNSQIsSlow(t *testing.T) {
+	t.Parallel()
+	w, link, job := steadyWorld(t), testbed.NewLink(t), event("job", "x")
+	app := w.open("app", through(link))
+	runs := app.handle("job", untilCancelled)
+	app.publish(job)
+	runs.await(1)
+	peer := w.open("app").handle("job", nil)
+
+	link.Freeze(w.nsqd()...) // only HTTP, which the first hand-back needs
+	require.ErrorIs(t, app.Unhandle(within(t, 0), "job"), context.DeadlineExceeded)
+	time.Sleep(300 * time.Millisecond) // longer than Shutdown would wait
+	link.Heal()
+
+	peer.await(1)
+	assert.Equal(t, once(job), peer.attempts())
+}
+
+func TestGatherNamesAReplicaThatHadNoTimeLeftToAnswer(t *testing.T) {
+	t.Parallel()
+	w, board := steadyWorld(t), new(switchboard)
+	w.open("app").handle("status", echo, colony.Broadcast())
+	app, caller := w.open("app", switched(board)), w.open("caller")
+	runs := app.handle("status", untilCancelled, colony.Broadcast())
+	failures := background(func() (failures map[string]error) {
+		failures = map[string]error{}
+		for response, err := range caller.Gather(within(t, patience), event("status", "x")) {
+			failures[response.FromID] = err
+		}
+		return failures
+	})
+	runs.await(1)
+
+	board.deafen("CLS\n") // the wait for nsqd's answer uses up the time after the deadline
+	require.ErrorIs(t, app.stopWithin(0), context.DeadlineExceeded)
+
+	assert.ErrorIs(t, receive(t, failures)[app.ID], colony.ErrResponderLost)
+}
+
 func TestShutdownFinishesWhatOnlyThisInstanceCanHandle(t *testing.T) {
 	bothStyles(t, func(t *testing.T, on subscribe) {
 		w := steadyWorld(t)
