@@ -12,6 +12,8 @@ const (
 	freeFailures = 8
 	// outageFailures is more than a few bad events cause in a row, even in the largest batch.
 	outageFailures = 24
+	// turns is the number of ways in which such runs are chosen; see [narrowing.next].
+	turns = 3
 	// The pause between such runs grows to the first delay of a retry, within these bounds.
 	minPause, maxPause = 25 * time.Millisecond, time.Second
 )
@@ -31,7 +33,7 @@ type narrowing struct {
 	events      int       // in parts
 	succeededAt time.Time // of the last success
 	failures    int       // that count, since then
-	probes      int       // runs since then that have waited for a pause; the pause doubles with every second one
+	probes      int       // runs since then that have waited for a pause; the pause doubles after each round of turns
 	last        time.Time // of the last failure that counts, or of a start since then
 }
 
@@ -58,9 +60,8 @@ func (n *narrowing) failed(b *batch, err error, now time.Time) {
 	}
 	delay, _ := chosenDelay(err)
 	for _, jobs := range halves(b.jobs) {
-		n.parts = append(n.parts, &batch{jobs: jobs, part: true, due: now.Add(delay)})
+		n.keep(jobs, now.Add(delay))
 	}
-	n.events += len(b.jobs)
 }
 
 // halves splits jobs in two. Those that have failed before are the likely cause, and so
@@ -93,7 +94,7 @@ func (n *narrowing) resumeAt() time.Time {
 	if !n.paced() {
 		return time.Time{}
 	}
-	return n.last.Add(min(time.Millisecond<<min(n.probes/2, 16), n.longestPause))
+	return n.last.Add(min(time.Millisecond<<min(n.probes/turns, 16), n.longestPause))
 }
 
 // next returns the batch to run now, or nil. It chooses among the parts and fresh, which is
@@ -105,15 +106,15 @@ func (n *narrowing) next(fresh *batch, now time.Time) (b *batch) {
 	if !n.paced() {
 		return cmp.Or(n.take(now, smaller), fresh)
 	}
-	// The smallest part is the quickest way to find a bad event. But good events must not wait
-	// until all of those are found, so the fresh batch and the largest part take turns with it.
-	switch turn := n.probes % 3; {
+	// The aim is now any success. One event that has not failed yet is the best chance if bad
+	// events are scattered, and the fresh batch or the largest part if they are not.
+	switch turn := n.probes % turns; {
 	case turn == 0 && fresh != nil:
 		b = fresh
 	case turn == 1:
-		b = cmp.Or(n.take(now, largerWithoutRetries), fresh)
+		b = cmp.Or(n.take(now, avoidingRetries(larger)), fresh)
 	default:
-		b = cmp.Or(n.take(now, smaller), fresh)
+		b = cmp.Or(n.firstOf(n.take(now, avoidingRetries(smaller))), fresh)
 	}
 	if b != nil {
 		n.probes, n.last = n.probes+1, now
@@ -122,13 +123,29 @@ func (n *narrowing) next(fresh *batch, now time.Time) (b *batch) {
 }
 
 func smaller(a, b *batch) bool { return len(a.jobs) < len(b.jobs) }
+func larger(a, b *batch) bool  { return smaller(b, a) }
 
-// largerWithoutRetries prefers a part that has no retries in it, and then the larger one.
-func largerWithoutRetries(a, b *batch) bool {
-	if failed := b.jobs[0].failedBefore(); failed != a.jobs[0].failedBefore() {
-		return failed
+// avoidingRetries returns an order of parts in which those with retries come last.
+func avoidingRetries(better func(a, b *batch) bool) func(a, b *batch) bool {
+	return func(a, b *batch) bool {
+		if retries := b.jobs[0].failedBefore(); retries != a.jobs[0].failedBefore() { // halves has set them apart
+			return retries
+		}
+		return better(a, b)
 	}
-	return smaller(b, a)
+}
+
+// firstOf returns the first event of a part, which may be nil, and keeps the others.
+func (n *narrowing) firstOf(part *batch) *batch {
+	if part != nil && len(part.jobs) > 1 {
+		n.keep(part.jobs[1:], part.due)
+		part.jobs = part.jobs[:1]
+	}
+	return part
+}
+
+func (n *narrowing) keep(jobs []*Job, due time.Time) {
+	n.parts, n.events = append(n.parts, &batch{jobs: jobs, part: true, due: due}), n.events+len(jobs)
 }
 
 // take removes and returns the best of the parts that are due, or nil.

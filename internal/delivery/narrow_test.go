@@ -65,42 +65,83 @@ func TestNarrowingEndsEachEventOnceInFewRuns(t *testing.T) {
 	}
 }
 
-// The runs of many workers end in any order, so the last ones may all be failures.
-func TestScatteredBadEventsAndTheirRetriesAreNotMistakenForAnOutage(t *testing.T) {
-	isBad := func(j *Job) bool { return j.index%10 == 0 }
-	for seed := range uint64(50) {
-		random := rand.New(rand.NewPCG(seed, 0))
-		rule, now := newNarrowing(Options{Backoff: time.Second}), time.Unix(1, 0)
-		workers := 1 + random.IntN(64)
-		for attempts := range 3 {
-			from, fresh := new(bundle), new(batch)
-			from.Attempts = attempts
-			for i := range int32(300) {
-				if job := (&Job{bundle: from, index: i}); attempts == 0 || isBad(job) {
-					fresh.jobs = append(fresh.jobs, job)
-				}
-			}
-			for running := []*batch(nil); fresh != nil || rule.events > 0 || len(running) > 0; now = now.Add(time.Millisecond) {
-				for len(running) < workers {
-					b := rule.next(fresh, now)
-					if b == nil {
-						break
-					}
-					b.startedAt, running, fresh = now, append(running, b), nil
-				}
-				if len(running) == 0 {
-					continue
-				}
-				i := random.IntN(len(running))
-				if b := running[i]; slices.ContainsFunc(b.jobs, isBad) {
-					rule.failed(b, errRefused, now)
-				} else {
-					rule.succeeded(now)
-				}
-				running = slices.Delete(running, i, i+1)
-			}
-			require.False(t, rule.paced(), "seed %d, attempt %d", seed, attempts+1)
+// A traffic is a handler under steady load, in steps of a millisecond. Its runs end in any order.
+type traffic struct {
+	narrowing
+	random        *rand.Rand
+	workers, size int
+	isBad         func(*Job) bool
+
+	now     time.Time
+	arrived []*Job
+	retries map[time.Time][]*Job // by when they arrive
+	running []*batch
+	good    int // events that have yet to succeed
+}
+
+func (tr *traffic) arrive(index int32, attempts int, at time.Time) {
+	job := &Job{bundle: new(bundle), index: index}
+	job.bundle.Attempts, tr.retries[at] = attempts, append(tr.retries[at], job)
+}
+
+// step starts what may start, and ends about half of the runs. A batch gathers for up to 200 ms.
+func (tr *traffic) step() {
+	tr.arrived = append(tr.arrived, tr.retries[tr.now]...)
+	delete(tr.retries, tr.now)
+	for len(tr.running) < tr.workers {
+		var fresh *batch
+		if n := min(len(tr.arrived), tr.size); n == tr.size || n > 0 && (tr.now.UnixMilli()%200 == 0 || tr.paced()) {
+			fresh = &batch{jobs: tr.arrived[:n:n]}
 		}
+		b := tr.next(fresh, tr.now)
+		if b == nil {
+			break
+		}
+		if b == fresh {
+			tr.arrived = tr.arrived[len(b.jobs):]
+		}
+		b.startedAt, tr.running = tr.now, append(tr.running, b)
+	}
+	tr.now = tr.now.Add(time.Millisecond)
+	tr.random.Shuffle(len(tr.running), func(i, j int) { tr.running[i], tr.running[j] = tr.running[j], tr.running[i] })
+	half := len(tr.running) / 2
+	for _, b := range tr.running[half:] {
+		tr.end(b)
+	}
+	tr.running = tr.running[:half]
+}
+
+func (tr *traffic) end(b *batch) {
+	if !slices.ContainsFunc(b.jobs, tr.isBad) {
+		tr.good -= len(b.jobs)
+		tr.succeeded(tr.now)
+		return
+	}
+	tr.failed(b, errRefused, tr.now)
+	if job := b.jobs[0]; len(b.jobs) == 1 && job.bundle.Attempts < 2 {
+		tr.arrive(job.index, job.bundle.Attempts+1, tr.now.Add(time.Second))
+	}
+}
+
+func TestScatteredBadEventsAndTheirRetriesAreNotMistakenForAnOutage(t *testing.T) {
+	for seed := range uint64(100) {
+		random := rand.New(rand.NewPCG(seed, 0))
+		share, bad := []float64{0.01, 0.1, 0.3, 0.5}[seed%4], make([]bool, 1500)
+		tr := &traffic{
+			narrowing: newNarrowing(Options{Backoff: time.Second}), random: random, now: time.Unix(0, 0), retries: map[time.Time][]*Job{},
+			workers: 8 << random.IntN(4), size: 10 << random.IntN(8), isBad: func(j *Job) bool { return bad[j.index] },
+		}
+		for i := range bad { // for three seconds
+			if bad[i] = random.Float64() < share; !bad[i] {
+				tr.good++
+			}
+			tr.arrive(int32(i), 0, tr.now.Add(time.Duration(2*i)*time.Millisecond))
+		}
+		for tr.now.Unix() < 10 && len(tr.retries)+len(tr.arrived)+len(tr.running)+tr.events > 0 {
+			tr.step()
+		}
+		assert.Zero(t, tr.good, "seed %d: good events are left", seed)
+		assert.Zero(t, tr.events, "seed %d: retries are left", seed)
 	}
 }
 

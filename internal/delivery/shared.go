@@ -90,7 +90,9 @@ func (c *claimant) Won(won numbers.Set) {
 		return
 	}
 	// nsqd's own count also rises with requeues and restarts, so the bundle must carry
-	// the crash before it runs, in case it causes another.
+	// the crash before it runs, in case it causes another. A replica may have died with
+	// thousands in flight, so the next ones do not wait for that.
+	b.sub.queue.stepAside(b)
 	b.sub.publishCopy(wire.Bundle{Header: b.nextHeader(), Records: b.Records}, c)
 }
 
@@ -101,8 +103,8 @@ func (c *claimant) Published(_ uint64, err error) {
 		return
 	}
 	c.sub.engine.Ledger.Release(c.Numbers)
+	c.sub.queue.unpark((*bundle)(c)) // first, or the FIN would make room for one too many
 	c.message.Finish()
-	c.sub.queue.unpark((*bundle)(c))
 }
 
 func (c *claimant) run() {
