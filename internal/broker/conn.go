@@ -10,6 +10,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"math/rand/v2"
 	"net"
 	"strings"
 	"sync/atomic"
@@ -39,6 +40,7 @@ var heartbeat = []byte("_heartbeat_")
 // closes itself when nsqd falls silent.
 type conn struct {
 	socket      net.Conn
+	agent       string    // its user agent, which tells it from all others in nsqd's statistics
 	w           io.Writer // the socket, or TLS over it
 	r           *bufio.Reader
 	frame       []byte // the last that was read
@@ -60,6 +62,7 @@ type conn struct {
 func (n *Node) dial(ctx context.Context, limits *limits, interval time.Duration, topic, channel string) (*conn, error) {
 	interval = min(interval, limits.maxHeartbeat)
 	c := &conn{buffer: limits.outputBuffer(topic), maxFrame: limits.maxMessage + frameOverhead, readTimeout: interval * 5 / 2, opened: time.Now()}
+	c.agent = fmt.Sprintf("colony via %s (%08x)", n, rand.Uint32())
 	c.life, c.fail = context.WithCancelCause(ctx)
 	timeout := time.AfterFunc(handshakeTimeout, func() { c.fail(errors.New("no answer to the handshake")) })
 	defer timeout.Stop()
@@ -86,7 +89,7 @@ func (c *conn) handshake(n *Node, interval time.Duration, limits *limits) error 
 	config := &n.cluster.config
 	identify, err := nsq.Identify(map[string]any{
 		"client_id":           config.ClientID,
-		"user_agent":          n.userAgent(),
+		"user_agent":          c.agent,
 		"feature_negotiation": true,
 		"tls_v1":              config.TLS != nil,
 		"heartbeat_interval":  interval.Milliseconds(),

@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"math/rand/v2"
-	"net/url"
 	"slices"
 	"time"
 
@@ -73,27 +72,11 @@ func identityAt(ctx context.Context, a *api) (uint64, error) {
 	return runOf(info, tcpPort, httpPort).Node, nil
 }
 
-// userAgent names the address for which a connection was opened, for checkRoute.
-func (n *Node) userAgent() string { return "colony via " + n.String() }
-
 // checkRoute makes sure that the nsqd at the node's HTTP address is the one that has
 // just confirmed a subscription to this instance's own channel.
 func (n *Node) checkRoute(c *conn, limits *limits, topic, channel string) error {
-	type client struct {
-		Agent string `json:"user_agent"`
-	}
-	stats, err := get[struct {
-		Topics []struct{ Channels []struct{ Clients []client } }
-	}](c.life, n.api, "/stats", url.Values{"format": {"json"}, "topic": {topic}, "channel": {channel}, "include_mem": {"false"}})
-	if err != nil {
+	if stats, err := n.statsOf(c, topic, channel); err != nil || stats != nil {
 		return err
-	}
-	for _, t := range stats.Topics {
-		for _, ch := range t.Channels {
-			if slices.Contains(ch.Clients, client{n.userAgent()}) {
-				return nil
-			}
-		}
 	}
 	// A connection that has broken meanwhile is missing too, but does not answer.
 	if _, err := c.roundTrip(nsq.StartClose()); err != nil {

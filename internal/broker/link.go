@@ -45,6 +45,8 @@ type Link struct {
 	ready         int
 	finishTimer   *time.Timer
 	touchTimer    *time.Timer // nil unless it is running
+	unmatched     int         // see noteUnmatched
+	auditing      bool
 	closing       bool
 	disconnecting bool
 }
@@ -210,6 +212,11 @@ func (l *Link) serve() error {
 			if !bytes.Contains(data, []byte("_FAILED ")) {
 				return l.end(refusal(data))
 			}
+			if !bytes.HasPrefix(data, []byte("E_TOUCH")) {
+				l.mu.Lock()
+				l.noteUnmatched()
+				l.mu.Unlock()
+			}
 		case bytes.Equal(data, heartbeat):
 			l.mu.Lock()
 			l.send(nsq.Nop())
@@ -233,6 +240,7 @@ func (l *Link) deliver(m *nsq.Message) {
 	if _, again := l.inFlight[m.ID]; again {
 		// nsqd has redelivered a message that timed out while the receiver still has
 		// it. The receiver's FIN will apply to this delivery.
+		l.noteUnmatched()
 		l.mu.Unlock()
 		return
 	}

@@ -13,6 +13,7 @@ import (
 
 	"github.com/colonymq/colony"
 	"github.com/colonymq/colony/internal/testbed"
+	"github.com/colonymq/colony/internal/wire"
 )
 
 func TestResetsNeitherRepeatNorGiveUpASlowEvent(t *testing.T) {
@@ -174,4 +175,29 @@ func TestResetsAndThenARollingDeployRepeatNothing(t *testing.T) {
 	runs.await(total)
 	w.awaitDrained("app")
 	runs.assertOnce(total)
+}
+
+// Otherwise nsqd would stop delivering as soon as the RDY count fell to 1.
+func TestAConnectionIsReplacedIfNSQDReadsAMessageTwiceFromItsDisk(t *testing.T) {
+	t.Parallel()
+	w := newWorld(t, 1)
+	app := w.open("app")
+	app.handle("job", nil)
+	app.stop()
+	// While a retry waits in flight for its time, its link takes one more message.
+	retry := wire.Bundle{Records: [][]byte{(&wire.Envelope{Payload: []byte("0")}).Record()}}
+	retry.Hops, retry.Due = 1, wire.Nanos(time.Now().Add(3*time.Second))
+	testbed.Pub(t, w.Node(0).HTTP, "job", retry.Encode())
+	eventually(t, func(t *assert.CollectT) { assert.Equal(t, 1, w.channel(t, "app").Messages) })
+	w.Node(0).Stop()
+	w.Node(0).RepeatQueued("job", "app", 2)
+	w.Node(0).Start()
+
+	app = w.open("app")
+	runs := app.tally("job", nil)
+	eventually(t, func(t *assert.CollectT) { assert.NotEmpty(t, app.log.lines("twice under one ID")) })
+	app.publish(event("job", "1"))
+	runs.await(2)
+	w.awaitDrained("app")
+	runs.assertOnce(2)
 }
