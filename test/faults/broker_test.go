@@ -37,6 +37,9 @@ func TestEveryPatternWorksAgainAfterARestart(t *testing.T) {
 		w.LookupdServer().Start()
 		w.Node(0).Start()
 		back = time.Now()
+		for _, replica := range p.replicas { // one that reconnects much later than the client is not live meanwhile
+			replica.awaitHealth(true)
+		}
 		p.check()
 		assert.Less(t, time.Since(back), recovery+2*slack, "after nsqd and nsqlookupd")
 	})
