@@ -91,8 +91,10 @@ func (c *claimant) Won(won numbers.Set) {
 	}
 	// nsqd's own count also rises with requeues and restarts, so the bundle must carry
 	// the crash before it runs, in case it causes another. A replica may have died with
-	// thousands in flight, so the next ones do not wait for that.
-	b.sub.queue.stepAside(b)
+	// thousands in flight, so the next ones do not wait for that, unless they must run alone.
+	if !b.Isolated {
+		b.sub.queue.stepAside(b)
+	}
 	b.sub.publishCopy(wire.Bundle{Header: b.nextHeader(), Records: b.Records}, c)
 }
 
